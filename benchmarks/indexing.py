@@ -1,0 +1,66 @@
+"""Indexing warm shards, beside a pass of tf.data that only counts their records."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from harness import Options, measure, print_table
+
+WORKLOADS = ("clicks", "tokens", "wide", "cifar", "jpeg", "video")
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def time_shardserve(folder: Path) -> dict[str, float]:
+    import shardserve
+
+    with tempfile.TemporaryDirectory() as cache:
+        first, again = (timed(lambda: shardserve.open(folder, cache_dir=cache)) for _ in range(2))
+    return {"first": first, "again": again}
+
+
+def time_tensorflow(folder: Path) -> dict[str, float]:
+    """The best of four ways to count, each on its second pass."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import tensorflow as tf
+
+    files, times = sorted(map(str, folder.iterdir())), []
+    for readers in (None, tf.data.AUTOTUNE):
+        records = tf.data.TFRecordDataset(files, buffer_size=1 << 20, num_parallel_reads=readers)
+        for counts in (records.map(lambda _: 1), records.batch(1000).map(tf.size)):
+            count = tf.function(lambda counts=counts: counts.reduce(0, tf.add))
+            count()
+            times.append(timed(count))
+    return {"count": min(times)}
+
+
+def compare(name: str, options: Options) -> list[str]:
+    folder = options.data / name
+    rounds = [
+        measure("indexing.py", "tensorflow", folder) | measure("indexing.py", "shardserve", folder)
+        for _ in range(options.rounds)
+    ]
+    first, again, count = (median(r[key] for r in rounds) for key in ("first", "again", "count"))
+    return [name, f"{first:.3f}", f"{count:.3f} (**{count / first:.1f}x**)", f"{again:.3f}"]
+
+
+def run(options: Options) -> None:
+    print_table(
+        "Seconds to index, start-up aside",
+        ("Workload", "Shardserve", "tf.data, counting", "Shardserve, cached"),
+        (compare(name, options) for name in options.choose(WORKLOADS)),
+    )
+
+
+if __name__ == "__main__":
+    timer = time_shardserve if sys.argv[1] == "shardserve" else time_tensorflow
+    print(json.dumps(timer(Path(sys.argv[2]))))

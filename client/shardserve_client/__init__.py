@@ -1,0 +1,46 @@
+"""Read shuffled NumPy batches from a Shardserve server."""
+
+from ._version import __version__
+from .aio import AsyncClient, AsyncDataset, AsyncStream
+from .batch import Batch
+from .client import Client
+from .dataset import Dataset
+from .errors import (
+    DataError,
+    MismatchError,
+    NotFoundError,
+    RequestError,
+    ShardserveError,
+    UnavailableError,
+)
+from .ragged import Ragged
+from .schema import Feature, Schema
+from .specs import Fixed, Padded, Raw, Record, Spec, Text, VarLen
+from .stream import Stream
+
+__all__ = [
+    "AsyncClient",
+    "AsyncDataset",
+    "AsyncStream",
+    "Batch",
+    "Client",
+    "DataError",
+    "Dataset",
+    "Feature",
+    "Fixed",
+    "MismatchError",
+    "NotFoundError",
+    "Padded",
+    "Ragged",
+    "Raw",
+    "Record",
+    "RequestError",
+    "Schema",
+    "ShardserveError",
+    "Spec",
+    "Stream",
+    "Text",
+    "UnavailableError",
+    "VarLen",
+    "__version__",
+]

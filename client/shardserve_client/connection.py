@@ -1,0 +1,134 @@
+"""Requests to one server, with its errors turned into ours."""
+
+import contextlib
+import os
+import socket
+import ssl
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import httpx
+
+from . import wire
+from .errors import RequestError, ShardserveError, UnavailableError, from_problem
+from .transport import DirectTransport, body_reader
+
+_CONNECT_SECONDS = 5.0
+_BUSY = (429, 502, 503, 504)
+
+
+class Busy(UnavailableError):
+    """A refusal that is worth another try, perhaps after a time that the server named."""
+
+    retry_after = 0.0
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that it takes to reach a server, and so all that is pickled."""
+
+    url: str
+    token: str | None = field(repr=False)
+    timeout: float
+
+    def __post_init__(self) -> None:
+        try:
+            url = httpx.URL(self.url)
+        except (httpx.InvalidURL, TypeError):
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host:
+            raise RequestError(f"{self.url!r} is not a URL such as 'http://127.0.0.1:8000'.")
+
+
+class Connection:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._pools: dict[tuple[int, bool], httpx.Client] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self.address,)
+
+    def get(self, path: str, **query: Any) -> Any:
+        given = {name: value for name, value in query.items() if value is not None}
+        response = self._pool(direct=False).get(path, params=given)
+        self._raise_for_status(response)
+        try:
+            return response.json()
+        except ValueError:
+            raise self._stranger(response) from None
+
+    @contextlib.contextmanager
+    def stream(
+        self, body: bytes, connected: Callable[[socket.socket], None]
+    ) -> Iterator[Callable[[memoryview], int]]:
+        """Post a plan, and give the response's `readinto`."""
+        headers = {
+            "Content-Type": "application/json",
+            "Accept": wire.MEDIA_TYPE,
+            "Accept-Encoding": "identity",
+        }
+        with self._pool(direct=not _is_proxied(self.address.url)).stream(
+            "POST", "v1/batches", content=body, headers=headers, extensions={"connected": connected}
+        ) as response:
+            self._raise_for_status(response)
+            if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
+                raise self._stranger(response)
+            if proxied := response.extensions.get("network_stream"):
+                connected(proxied.get_extra_info("socket"))
+            yield body_reader(response)
+
+    def close(self) -> None:
+        for key in [key for key in self._pools if key[0] == os.getpid()]:
+            self._pools.pop(key).close()
+
+    def _pool(self, direct: bool) -> httpx.Client:
+        # Forked children that shared a pool would read one another's answers.
+        key = (os.getpid(), direct)
+        if key not in self._pools:
+            url, token, timeout = self.address.url, self.address.token, self.address.timeout
+            pool = httpx.Client(
+                base_url=url,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+                verify=_tls_context(),
+                transport=DirectTransport(_tls_context) if direct else None,
+            )
+            self._pools.setdefault(key, pool)
+        return self._pools[key]
+
+    def _raise_for_status(self, response: httpx.Response) -> None:
+        if response.is_success:
+            return
+        response.read()
+        try:
+            error = from_problem(response.json())
+        except (ValueError, KeyError, TypeError):
+            error = self._stranger(response)
+        if response.status_code in _BUSY:
+            error = Busy(str(error), error.code if error.status in _BUSY else None)
+            with contextlib.suppress(ValueError):
+                error.retry_after = float(response.headers.get("Retry-After", 0))
+        raise error
+
+    def _stranger(self, response: httpx.Response) -> ShardserveError:
+        kind = response.headers.get("Content-Type", "no content type")
+        return ShardserveError(
+            f"{self.address.url} answered {response.status_code} with {kind}, which is not how "
+            "Shardserve answers. Is the URL right?",
+            "unexpected_response",
+        )
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def _is_proxied(url: str) -> bool:
+    parts = httpx.URL(url)
+    proxies = urllib.request.getproxies()
+    named = parts.scheme in proxies or "all" in proxies
+    return named and not urllib.request.proxy_bypass(parts.netloc.decode())

@@ -1,0 +1,79 @@
+"""What a dataset's records hold, as seen in every one of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from .errors import RequestError, unknown_name
+
+ValueType = Literal["bytes", "float32", "int64"]
+RecordKind = Literal["example", "sequence_example", "bytes"]
+
+RECORD = "record"
+"""The one feature of records that are not Examples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    """One stored feature. All but `present` also covers the dataset's sibling splits."""
+
+    name: str
+    type: ValueType | None
+    """None if no record gives it a kind."""
+    feature_list: bool = False
+    present: int
+    """How many records have it, even as an empty list."""
+    optional: bool
+    """Whether any record lacks it."""
+    min_length: int
+    """Values in a record that has it; for a feature list, in a step."""
+    max_length: int
+    min_steps: int | None = None
+    max_steps: int | None = None
+    min_bytes: int | None = None
+    """The size of one bytes value."""
+    max_bytes: int | None = None
+
+    @property
+    def length(self) -> int | None:
+        """The number of values, if every record (or step) has the same and it is not zero."""
+        regular = self.min_length == self.max_length and (self.feature_list or not self.optional)
+        return self.max_length if regular and self.max_length else None
+
+
+class Schema(Mapping[str, Feature]):
+    """Features by name. `truncated` means that the records have more keys than a schema holds."""
+
+    def __init__(
+        self, kind: RecordKind, features: Iterable[Feature], truncated: bool = False
+    ) -> None:
+        self.kind = kind
+        self.truncated = truncated
+        self._features = {feature.name: feature for feature in features}
+
+    def __getitem__(self, name: str) -> Feature:
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __repr__(self) -> str:
+        return f"Schema({self.kind!r}, {list(self.values())})"
+
+
+def find_feature(schema: Schema, name: str) -> Feature:
+    if name not in schema:
+        raise RequestError(unknown_name("feature", name, schema), "unknown_feature")
+    return schema[name]
+
+
+def schema_from_json(document: Mapping[str, Any]) -> Schema:
+    known = [field.name for field in fields(Feature)]  # A newer server may send more.
+    features = (
+        Feature(**{name: feature[name] for name in known if name in feature})
+        for feature in document["features"].values()
+    )
+    return Schema(document["kind"], features, document["truncated"])

@@ -1,0 +1,110 @@
+"""What all specs share: their options, their JSON form, and binding to a schema."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..arguments import whole_number
+from ..columns import Array, Column, Layout
+from ..errors import RequestError, unknown_name
+from ..lossless import from_tagged, to_tagged
+from ..ragged import Ragged
+from ..schema import Schema
+
+
+class Output(NamedTuple):
+    """One feature of a batch."""
+
+    value: Array | Ragged
+    lengths: Array | None = None
+    present: Array | None = None
+
+
+class Binding(NamedTuple):
+    """A spec with every choice made: the columns it needs, and how they become its output."""
+
+    layouts: tuple[Layout, ...]
+    build: Callable[[Sequence[Column]], Output]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Spec:
+    """How to read one feature.
+
+    `key` is its stored name, if that differs from the name asked for. `default` stands in
+    where it is missing or empty.
+    """
+
+    key: str | None = None
+    default: Any = None
+
+    _by_name: ClassVar[dict[str, type["Spec"]]] = {}
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        if not abstract:
+            Spec._by_name.setdefault(cls.__name__, cls)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str | None):
+            raise RequestError(f"key must be a feature's name, not {self.key!r}.")
+        self._set(default=frozen(self.default))
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        return f"{type(self).__name__}({options})"
+
+    def _set(self, **options: Any) -> None:
+        for name, value in options.items():
+            object.__setattr__(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        ordered = sorted(fields(self), key=lambda field: bool(field.kw_only))
+        values = ((field, getattr(self, field.name)) for field in ordered)
+        return {field.name: value for field, value in values if value != field.default}
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        raise NotImplementedError
+
+
+def frozen(value: Any) -> Any:
+    """Arrays and lists as tuples of Python values, so that specs compare and hash."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    value = frozen(value)
+    return value if isinstance(value, tuple) else (value,)
+
+
+def as_shape(value: Any) -> tuple[int, ...]:
+    return tuple(whole_number("Each size in shape", size, 1) for size in as_tuple(value))
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    options = {name: to_tagged(value) for name, value in spec._options().items()}
+    return {"spec": type(spec).__name__, **options}
+
+
+def spec_from_json(document: Mapping[str, Any]) -> Spec:
+    options = dict(document)
+    name = options.pop("spec", None)
+    if not isinstance(name, str) or name not in Spec._by_name:
+        raise RequestError(unknown_name("spec", name, Spec._by_name))
+    kind = Spec._by_name[name]
+    known = {field.name: field for field in fields(kind)}
+    for option in options.keys() - known.keys():
+        raise RequestError(unknown_name(f"{name} option", option, known))
+    for option, field in known.items():
+        if field.default is MISSING and option not in options:
+            raise RequestError(f"{name} needs the option {option!r}.")
+    try:
+        return kind(**{option: from_tagged(value) for option, value in options.items()})
+    except RequestError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{name} has a bad option: {error}.") from error

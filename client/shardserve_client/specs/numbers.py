@@ -1,0 +1,105 @@
+"""Casting and normalising, which happen in the client so that narrow types cross the wire."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..columns import Array
+from ..errors import RequestError, RowError
+from .base import Spec, frozen
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Numeric(Spec, abstract=True):
+    """A spec whose numbers can become `(x * scale - mean) / std`, of type `dtype`."""
+
+    dtype: Any = None
+    scale: Any = None
+    mean: Any = None
+    std: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype is not None:
+            self._set(dtype=numeric_dtype("dtype", self.dtype).name)
+        for name in ("scale", "mean", "std"):
+            if (value := frozen(getattr(self, name))) is None:
+                continue
+            numbers = np.asarray(value)
+            if numbers.dtype.kind not in "iuf" or not np.isfinite(numbers).all():
+                raise RequestError(f"{name} must be finite numbers, not {value!r}.")
+            if name == "std" and not numbers.all():
+                raise RequestError("std must not be zero.")
+            self._set(**{name: value})
+
+    @property
+    def _normalises(self) -> bool:
+        return not (self.scale is None and self.mean is None and self.std is None)
+
+    @property
+    def _converts(self) -> bool:
+        return self.dtype is not None or self._normalises
+
+    def _convert(self, items: Array, axes_after_channel: int = 0) -> Array:
+        """Raises RowError with the place, along the first axis, of a value that does not fit."""
+        if self._normalises:
+            target = np.dtype(self.dtype or _default_float(items.dtype))
+            return checked_cast(self._normalise(items, target, axes_after_channel), target)
+        return items if self.dtype is None else checked_cast(items, np.dtype(self.dtype))
+
+    def _normalise(self, items: Array, target: np.dtype[Any], axes_after_channel: int) -> Array:
+        # Wide integers, such as timestamps, would lose digits before the mean is taken off.
+        result = items.astype(np.result_type(items.dtype, target, np.float32), order="C")
+        for name, operation in (("scale", np.multiply), ("mean", np.subtract), ("std", np.divide)):
+            if (value := getattr(self, name)) is None:
+                continue
+            operand = np.asarray(value, result.dtype)
+            if operand.ndim == 1:
+                operand = operand.reshape(-1, *(1,) * axes_after_channel)
+            try:
+                operand = np.ascontiguousarray(np.broadcast_to(operand, items.shape[1:]))
+            except ValueError:
+                raise RequestError(
+                    f"{name} has shape {np.shape(value)}, which does not fit values of shape "
+                    f"{items.shape[1:]}."
+                ) from None
+            operation(result, operand, out=result)
+        return result
+
+
+def _default_float(stored: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(stored, np.float32) if stored.kind in "fc" else np.dtype(np.float32)
+
+
+def numeric_dtype(name: str, value: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "biufc" and dtype.name != "bfloat16":
+        raise RequestError(f"{name} must be a numeric NumPy type, not {value!r}.")
+    return dtype
+
+
+def checked_cast(items: Array, target: np.dtype[Any]) -> Array:
+    """As `astype`, which drops fractions; but a value out of the target's range is a RowError."""
+    if np.can_cast(items.dtype, target) or target.kind == "b" or not items.size:
+        return items.astype(target, copy=False)
+    if items.dtype.kind == "c" and target.kind != "c":
+        raise RequestError(f"Complex numbers cannot become {target}.")
+    with np.errstate(all="ignore"):
+        result = items.astype(target)
+        if target.kind in "iu":
+            limits = np.iinfo(target)
+            least, greatest = items.min().item(), items.max().item()
+            if limits.min - 1 < least and greatest < limits.max + 1:
+                return result
+            exact = items.astype(object)
+            lost = ~((exact > limits.min - 1) & (exact < limits.max + 1))
+        else:
+            lost = np.isinf(result) & ~np.isinf(items)
+    if lost.any():
+        place = tuple(np.argwhere(lost)[0])
+        raise RowError(place[0], f"holds {items[place]}, which does not fit in {target}")
+    return result

@@ -1,0 +1,7 @@
+"""Serve TFRecord shards as shuffled NumPy batches, without TensorFlow."""
+
+from shardserve_client import __version__
+
+from .pipeline.local import open
+
+__all__ = ["__version__", "open"]

@@ -1,0 +1,44 @@
+"""Batches as the frames of the wire format."""
+
+import json
+from typing import Protocol
+
+from shardserve.pipeline.job import Job
+from shardserve_client import wire
+from shardserve_client.errors import ShardserveError, to_problem
+from shardserve_client.schedule import Cursor, Step
+
+
+class Encoder(Protocol):
+    """A stream's format. `previous` is where the batch before this one ended."""
+
+    media_type: str
+
+    def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:
+        """Called on many threads, in any order."""
+
+    def last(self, error: ShardserveError | None, previous: Cursor) -> list[wire.Piece]: ...
+
+
+class FrameEncoder:
+    media_type = wire.MEDIA_TYPE
+
+    def __init__(self, job: Job, plan_id: str) -> None:
+        self._job = job
+        self._constant = {
+            "version": wire.VERSION,
+            "plan": plan_id,
+            "fingerprint": job.snapshot.fingerprint,
+        }
+
+    def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:
+        return self._encode(self._job.build(step), "batch", previous)
+
+    def last(self, error: ShardserveError | None, previous: Cursor) -> list[wire.Piece]:
+        if error is None:
+            return self._encode(wire.Frame({}), "end", previous)
+        return self._encode(wire.Frame({"error": json.dumps(to_problem(error))}), "error", previous)
+
+    def _encode(self, frame: wire.Frame, kind: str, previous: Cursor) -> list[wire.Piece]:
+        frame.metadata.update(self._constant, kind=kind, after=f"{previous[0]}:{previous[1]}")
+        return wire.encode_frame(frame)

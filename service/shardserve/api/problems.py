@@ -1,0 +1,53 @@
+"""Every error, as one kind of document: RFC 9457's, with a stable `code`."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from shardserve_client.errors import RequestError, ShardserveError, to_problem
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class Problem(BaseModel):
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable between releases.", examples=["unknown_dataset"])
+    detail: str
+
+
+def respond(error: ShardserveError, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    problem = to_problem(error)
+    problem["detail"] = problem["detail"].encode(errors="backslashreplace").decode()
+    retry = {"Retry-After": "1"} if error.status == HTTPStatus.SERVICE_UNAVAILABLE else {}
+    return JSONResponse(problem, error.status, {**retry, **(headers or {})}, MEDIA_TYPE)
+
+
+def install(app: FastAPI) -> None:
+    @app.exception_handler(ShardserveError)
+    async def ours(request: Request, error: ShardserveError) -> JSONResponse:
+        return respond(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'][1:] or fault['loc']))}: {fault['msg']}"
+            for fault in error.errors()[:10]
+        ]
+        return respond(RequestError(f"{'; '.join(faults)}."))
+
+    @app.exception_handler(HTTPException)
+    async def routing(request: Request, error: HTTPException) -> JSONResponse:
+        problem = ShardserveError(f"{error.detail}.", HTTPStatus(error.status_code).name.lower())
+        problem.status = error.status_code
+        return respond(problem, error.headers)
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> JSONResponse:
+        return respond(ShardserveError("The server failed; its log says why."))

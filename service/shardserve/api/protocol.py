@@ -1,0 +1,59 @@
+"""Two things that ASGI lacks: writing without a copy, and dropping a reader that has stalled."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, cast
+
+from starlette.types import Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from shardserve_client.wire import Piece
+
+_EXTENSION = "shardserve.transport"
+_FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
+
+
+class Protocol(HttpToolsProtocol):
+    """Uvicorn's own, which also shows each request its transport."""
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        scope = cast(dict[str, Any], self.scope)
+        scope.setdefault("extensions", {})[_EXTENSION] = {"transport": self.transport}
+
+
+class Body:
+    """A chunked response's body. Under any other ASGI server it falls back on plain `send`."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._send = send
+        extension = (scope.get("extensions") or {}).get(_EXTENSION, {})
+        self._transport: asyncio.Transport | None = extension.get("transport")
+
+    async def write(self, pieces: Sequence[Piece], patience: float) -> bool:
+        """Returns once the socket has taken the pieces: False if the reader has gone or stalled."""
+        if not (size := sum(map(len, pieces))):
+            return True
+        if (transport := self._transport) is None:
+            try:
+                await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience)
+            except (TimeoutError, OSError):
+                return False
+            return True
+
+        if not transport.is_closing():
+            transport.writelines([b"%x\r\n" % size, *pieces, b"\r\n"])
+        while not transport.is_closing() and (unsent := transport.get_write_buffer_size()):
+            try:
+                async with asyncio.timeout(patience):
+                    await self._send(_FLUSH)  # Uvicorn holds this until the socket has drained.
+                break
+            except TimeoutError:
+                if transport.get_write_buffer_size() >= unsent:
+                    transport.abort()
+        if transport.is_closing():
+            await asyncio.sleep(0)  # Lets uvicorn hear of it, and not take us for unfinished.
+        return not transport.is_closing()
+
+    async def end(self) -> None:
+        await self._send({**_FLUSH, "more_body": False})

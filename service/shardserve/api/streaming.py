@@ -1,0 +1,146 @@
+"""A response that builds batches ahead on threads, and no faster than they are read."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from itertools import islice
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from shardserve.pipeline.job import Job
+from shardserve.settings import Settings
+from shardserve_client.errors import ShardserveError, UnavailableError
+from shardserve_client.schedule import Cursor, Step
+from shardserve_client.wire import Piece
+
+from .frames import Encoder
+from .protocol import Body
+
+# Each trip to a thread and to the socket has a fixed cost, so small batches share one.
+_RUN_BYTES = 1 << 20
+_RUN_SECONDS = 0.005
+
+logger = logging.getLogger("shardserve")
+
+
+class Workshop:
+    """The threads and the memory that all streams share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.pool = ThreadPoolExecutor(settings.threads, "shardserve-build")
+        self.depth = settings.threads + 1
+        self.free_bytes = int(settings.stream_memory)
+        self.stall_seconds = settings.stall_seconds
+        self.open_streams = 0
+        self.is_closing = False
+
+
+@dataclass
+class _Run:
+    """Consecutive batches, encoded; up to the first that failed, if one did."""
+
+    end: Cursor
+    pieces: list[Piece] = field(default_factory=list)
+    steps: int = 0
+    size: int = 0
+    seconds: float = 0
+    error: ShardserveError | None = None
+
+
+def _build_run(encoder: Encoder, steps: Sequence[Step], previous: Cursor) -> _Run:
+    run, began = _Run(previous), time.thread_time()
+    try:
+        for step in steps:
+            run.pieces += encoder.batch(step, run.end)
+            run.end, run.steps = step.after, run.steps + 1
+    except ShardserveError as error:
+        run.error = error
+    except Exception as error:
+        logger.exception("Building a batch failed.")
+        run.error = ShardserveError(f"The server failed to build a batch: {error!r}.")
+    run.size, run.seconds = sum(map(len, run.pieces)), time.thread_time() - began
+    return run
+
+
+class BatchResponse(Response):
+    def __init__(self, job: Job, encoder: Encoder, workshop: Workshop) -> None:
+        self._job = job
+        self._encoder = encoder
+        self._workshop = workshop
+        self.background = None
+        self.status_code = 200
+        self.raw_headers = [
+            (b"content-type", encoder.media_type.encode()),
+            (b"cache-control", b"no-store"),
+            (b"x-accel-buffering", b"no"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._workshop.open_streams += 1
+        sending = asyncio.create_task(self._send(Body(scope, send), send))
+        listening = asyncio.create_task(_until_disconnected(receive))
+        try:
+            await asyncio.wait([sending, listening], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._workshop.open_streams -= 1
+            listening.cancel()
+            if not sending.cancel():
+                sending.result()
+
+    async def _send(self, body: Body, send: Send) -> None:
+        async with aclosing(self._runs()) as runs:
+            run = await anext(runs, None) or _Run(self._job.start)
+            if run.error and not run.steps:
+                raise run.error  # Nothing is sent yet, so it can have its own status.
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while True:
+                if not await body.write(run.pieces, self._workshop.stall_seconds):
+                    return
+                if self._workshop.is_closing and not run.error:
+                    run.error = UnavailableError("The server is shutting down.", "shutting_down")
+                if run.error or not (following := await anext(runs, None)):
+                    break
+                run = following
+        if await body.write(self._encoder.last(run.error, run.end), self._workshop.stall_seconds):
+            await body.end()
+
+    async def _runs(self) -> AsyncGenerator[_Run, None]:
+        """One run may always be in hand, so that no stream starves; more, while memory lasts."""
+        shop, loop = self._workshop, asyncio.get_running_loop()
+        steps, previous = self._job.steps(), self._job.start
+        pending: deque[tuple[asyncio.Future[_Run], int]] = deque()
+        length, size = 1, 0  # Of the next run: its steps, and its bytes once there is a guess.
+        try:
+            while True:
+                while not pending or (len(pending) < shop.depth and 0 < size <= shop.free_bytes):
+                    if not (taken := list(islice(steps, length))):
+                        break
+                    work = loop.run_in_executor(
+                        shop.pool, _build_run, self._encoder, taken, previous
+                    )
+                    pending.append((work, size))
+                    shop.free_bytes -= size
+                    previous = taken[-1].after
+                if not pending:
+                    return
+                run = await pending[0][0]
+                yield run
+                shop.free_bytes += pending.popleft()[1]
+                fullness = max(run.size / _RUN_BYTES, run.seconds / _RUN_SECONDS, 0.25)
+                length = max(1, round(run.steps / fullness))
+                size = run.size * length // run.steps
+        finally:
+            for work, reserved in pending:
+                work.cancel()
+                shop.free_bytes += reserved
+
+
+async def _until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,1 @@
+"""Datasets: finding their shards, indexing them, and reading records by number."""

@@ -1,0 +1,174 @@
+"""Reading records by number: a batch at a time in C, or one at a time in Python."""
+
+import contextlib
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardserve import native
+from shardserve.formats.columns import Request, parse_columns
+from shardserve.formats.framing import ENTRY, FRAMING_SIZE, HEADER_SIZE, checksum
+from shardserve_client.columns import Column
+from shardserve_client.errors import (
+    DataError,
+    RecordIndexError,
+    RequestError,
+    RowError,
+    ShardserveError,
+    UnavailableError,
+)
+from shardserve_client.source import describe_place
+
+from .cache import stamp_of
+from .indexer import Shard
+
+MAX_BATCH_BYTES = 2 << 30
+
+
+class Place(NamedTuple):
+    """Where a record is stored. In a compressed shard, offsets count inflated bytes."""
+
+    shard: Shard
+    record: int
+    offset: int
+    length: int
+    checksum: int
+
+    def __str__(self) -> str:
+        return describe_place(self.shard.file.label, self.record, self.offset)
+
+
+class Reader:
+    """Every read is checked against the index, so a shard that has changed is never served.
+
+    `repair` is called with a shard whose cached files have gone bad.
+    """
+
+    def __init__(self, shards: Sequence[Shard], repair: Callable[[Shard], None]) -> None:
+        self._shards = shards
+        self._repair = repair
+        self._starts = [0, *accumulate(shard.summary.records for shard in shards)]
+        self.handle = None
+        if native.enabled:
+            files = [(bytes(s.data), bytes(s.slot.index), s.summary.records) for s in shards]
+            self.handle = native.kernels.open_shards(tuple(files), _max_maps())
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def place(self, index: int) -> Place:
+        if not 0 <= index < len(self):
+            raise RecordIndexError(f"There is no record {index}: the dataset has {len(self):,}.")
+        which = bisect_right(self._starts, index) - 1
+        shard, number = self._shards[which], index - self._starts[which]
+        entry = _read_at(shard.slot.index, number * ENTRY.size, ENTRY.size)
+        if len(entry) < ENTRY.size:
+            raise self._failure(shard, f"{shard.file.label}, record {number}")
+        offset, length, expected = ENTRY.unpack(entry)
+        dropped = sum(damage.offset < offset for damage in shard.summary.damage)
+        return Place(shard, number + dropped, offset, length, expected)
+
+    def record(self, index: int) -> bytes:
+        place = self.place(index)
+        for _ in range(2):  # A disk or a network mount may get it right the second time.
+            record = _read_at(place.shard.data, place.offset + HEADER_SIZE, place.length)
+            if len(record) == place.length and checksum(record) == place.checksum:
+                return record
+        raise self._failure(place.shard, str(place))
+
+    def _failure(self, shard: Shard, where: str) -> ShardserveError:
+        try:
+            changed = stamp_of(shard.file.path) != shard.slot.stamp
+        except OSError as error:
+            return DataError(f"{where}: the file cannot be read ({error.strerror}).", "changed")
+        if changed:
+            return DataError(f"{where}: the file has changed since it was indexed.", "changed")
+        self._repair(shard)
+        return UnavailableError(
+            f"{where}: the record does not match its index, which is being rebuilt.", "reindexing"
+        )
+
+
+class ColumnReader:
+    """Reads the same columns of any records. With `compact`, integers may come narrowed."""
+
+    def __init__(self, reader: Reader, requests: Sequence[Request], compact: bool = False) -> None:
+        self._reader = reader
+        self._requests = requests
+        self._compact = compact
+        self._fixed_bytes = 8 * sum(r.layout.width or 1 for r in requests)
+        self._refuse_beyond_limit(self._fixed_bytes, 1)
+        if reader.handle is not None:
+            self._compiled = native.kernels.compile_requests(
+                tuple(r.for_kernel() for r in requests)
+            )
+
+    def read(self, indices: NDArray[np.int64]) -> list[Column]:
+        self._refuse_beyond_limit(self._fixed_bytes * len(indices), len(indices))
+        if self._reader.handle is not None:
+            for _ in range(2):
+                result = self.read_natively(indices)
+                if not isinstance(result, int):
+                    return result
+                # The reference words the error. If it finds none, the fault was a passing one.
+                self.read_with_protobuf(indices[result : result + 1])
+        return self.read_with_protobuf(indices)
+
+    def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | int:
+        """The columns, or the first row at fault."""
+        assert self._reader.handle is not None
+        result = native.kernels.read_batch(
+            self._reader.handle,
+            self._compiled,
+            np.ascontiguousarray(indices, np.int64),
+            MAX_BATCH_BYTES,
+            self._compact,
+            np.frombuffer,
+        )
+        return result if isinstance(result, int) else list(map(Column._make, result))
+
+    def read_with_protobuf(self, indices: NDArray[np.int64]) -> list[Column]:
+        reader, numbers = self._reader, indices.tolist()
+        size = sum(reader.place(index).length + FRAMING_SIZE for index in numbers)
+        self._refuse_beyond_limit(size, len(numbers))
+        try:
+            return parse_columns([reader.record(index) for index in numbers], self._requests)
+        except RowError as error:
+            place = reader.place(numbers[error.row])
+            raise DataError(f"{place}: {error.problem}.", "bad_feature") from None
+
+    @staticmethod
+    def _refuse_beyond_limit(size: int, rows: int) -> None:
+        if size > MAX_BATCH_BYTES:
+            raise RequestError(
+                f"A batch of {rows:,} would take {size:,} bytes; the limit is {MAX_BATCH_BYTES:,}.",
+                "batch_too_large",
+            )
+
+
+def _read_at(path: Path, offset: int, size: int) -> bytes:
+    """What can be read of the range, which may be nothing."""
+    try:
+        with path.open("rb") as file:
+            if offset + size > os.fstat(file.fileno()).st_size:
+                return b""
+            file.seek(offset)
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+@cache
+def _max_maps() -> int:
+    """Three quarters of what the kernel allows a process: the allocator needs some too."""
+    limit = 65_530
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    return limit * 3 // 4

@@ -1,0 +1,115 @@
+"""A dataset as it was when indexed. It never changes."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from shardserve.formats.columns import Request
+from shardserve.formats.shard import Damage
+from shardserve_client.columns import Layout
+from shardserve_client.errors import DataError, RequestError
+from shardserve_client.schema import Schema, find_feature
+from shardserve_client.source import Description, describe_place
+from shardserve_client.specs import Spec, bind
+
+from .discovery import Found
+from .indexer import Shard
+from .reader import ColumnReader, Reader
+from .schema import Contents, StoredKey, infer_schema
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    name: str
+    fingerprint: str
+    schema: Schema
+    preset: Mapping[str, Spec]
+    keys: Mapping[str, StoredKey]
+    shards: Sequence[Shard]
+    reader: Reader
+    warnings: Sequence[str]
+    skips_damage: bool
+
+    @property
+    def records(self) -> int:
+        return len(self.reader)
+
+    @property
+    def description(self) -> Description:
+        return Description(self.name, self.fingerprint, self.records, self.schema, self.preset)
+
+    @property
+    def damage_count(self) -> int:
+        return sum(shard.summary.damage_count for shard in self.shards)
+
+    def damage(self) -> Iterator[tuple[Shard, Damage]]:
+        return ((shard, damage) for shard in self.shards for damage in shard.summary.damage)
+
+    def refusal(self) -> DataError | None:
+        """Why batches are not served, if they are not."""
+        if self.skips_damage or not (first := next(self.damage(), None)):
+            return None
+        others = self.damage_count - 1
+        more = f" There {'is' if others == 1 else 'are'} {others:,} more." if others else ""
+        return DataError(
+            f"{self.name!r} is damaged: {describe_damage(*first)}.{more} "
+            "With --on-damage skip, the sound records are served.",
+            "damaged",
+        )
+
+    def columns(self, layouts: Sequence[Layout], compact: bool = False) -> ColumnReader:
+        return ColumnReader(self.reader, [self._request(layout) for layout in layouts], compact)
+
+    def _request(self, layout: Layout) -> Request:
+        if layout.key is not None:
+            find_feature(self.schema, layout.key)
+        if layout.key is not None and layout.key in self.keys:
+            return Request(layout, *self.keys[layout.key])
+        if layout.type != "bytes":
+            raise RequestError(f"A whole record is bytes, and cannot be read as {layout.type}.")
+        return Request(layout, None, False)
+
+
+def describe_damage(shard: Shard, damage: Damage) -> str:
+    place = describe_place(shard.file.label, damage.record, damage.offset)
+    return f"{place}{' once inflated' if shard.summary.inflated_stamp else ''}: {damage.problem}"
+
+
+def take_snapshot(
+    found: Found,
+    contents: Contents,
+    family: Sequence[Contents],
+    preset: Mapping[str, Spec],
+    skips_damage: bool,
+    repair: Callable[[Shard], None],
+) -> Snapshot:
+    schema, keys, schema_warnings = infer_schema(contents, family)
+    for name, spec in preset.items():
+        try:
+            bind(name, spec, schema)
+        except RequestError as error:
+            raise DataError(f"The configured feature {name!r} does not fit: {error}") from None
+    shards = contents.shards
+    filled = [shard for shard in shards if shard.summary.records]
+    digests = "".join(shard.summary.digest for shard in filled)
+    return Snapshot(
+        name=found.name,
+        fingerprint=hashlib.sha256(digests.encode()).hexdigest()[:32],
+        schema=schema,
+        preset=preset,
+        keys=keys,
+        shards=shards,
+        reader=Reader(shards, repair),
+        warnings=[*found.warnings, *_identical(filled), *schema_warnings],
+        skips_damage=skips_damage,
+    )
+
+
+def _identical(shards: Sequence[Shard]) -> list[str]:
+    first: dict[str, Shard] = {}
+    twins = [(twin, s) for s in shards if (twin := first.setdefault(s.summary.digest, s)) is not s]
+    if not twins:
+        return []
+    one, other = (shard.file.label for shard in twins[0])
+    more = f", and {len(twins) - 1:,} more shards repeat another" if len(twins) > 1 else ""
+    return [f"{one} and {other} hold identical records{more}."]

@@ -1,0 +1,81 @@
+"""What commands print. Results go to standard output, and everything else to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+
+from shardserve.catalog.catalog import Catalog, Entry
+from shardserve.catalog.naming import printable
+from shardserve.catalog.snapshot import Snapshot, describe_damage
+
+_SHOWN = 10
+
+_errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    _errors.print(printable(message))
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Whole numbers are grouped and set to the right. In a pipe, nothing is wrapped or cut."""
+    rows = list(rows)
+    table = Table(box=None, pad_edge=False)
+    for place, heading in enumerate(headings):
+        is_number = any(isinstance(row[place], int) for row in rows)
+        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(f"{c:,}" if isinstance(c, int) else printable(str(c)) for c in row))
+    width = None if sys.stdout.isatty() else 100_000
+    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def wait_with_progress(catalog: Catalog) -> None:
+    entries = list(catalog.entries.values())
+    if catalog.wait(0.1):
+        return
+    columns = "Indexing", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=_errors, transient=True, disable=not _errors.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=sum(entry.size for entry in entries))
+        while not catalog.wait(0.1):
+            bar.update(task, completed=sum(entry.progress * entry.size for entry in entries))
+
+
+def say_skipped(catalog: Catalog) -> None:
+    for skipped in catalog.skipped[:_SHOWN]:
+        say(f"Skipped {skipped.file}: {skipped.reason}.")
+    if len(catalog.skipped) > _SHOWN:
+        say(f"Skipped {len(catalog.skipped) - _SHOWN:,} more; `shardserve ls --json` lists them.")
+
+
+def say_troubles(entry: Entry) -> None:
+    """A dataset's failure, or its warnings and damage."""
+    snapshot = entry.outcome
+    if not isinstance(snapshot, Snapshot):
+        say(f"Error: {entry.name}: {snapshot}")
+        return
+    for warning in snapshot.warnings:
+        say(f"Warning: {entry.name}: {warning}")
+    if refusal := snapshot.refusal():
+        say(f"Error: {refusal}")
+    elif snapshot.damage_count:
+        for damage in list(snapshot.damage())[:_SHOWN]:
+            say(f"Dropped from {entry.name}: {describe_damage(*damage)}.")
+        lost = sum(shard.summary.damaged_bytes for shard in snapshot.shards)
+        places = counted(snapshot.damage_count, "place")
+        say(f"Warning: {entry.name}: dropped {counted(lost, 'byte')} in {places}.")

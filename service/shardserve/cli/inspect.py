@@ -1,0 +1,152 @@
+"""Commands that look at shards, with no server."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.filesize import decimal
+
+from shardserve.api.models import DatasetInfo, SchemaInfo
+from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.snapshot import Snapshot, describe_damage
+from shardserve.settings import load_settings
+from shardserve_client.schema import Feature
+from shardserve_client.specs import choose_specs
+
+from . import console, options
+
+
+def indexed_catalog(config: Path | None, force: bool = False, **flags: Any) -> Catalog:
+    with Catalog(load_settings(config, **flags), force) as catalog:
+        console.wait_with_progress(catalog)
+    return catalog
+
+
+def _command(
+    force: bool = False, fails_on_damage: bool = True
+) -> Callable[[Callable[[Catalog, bool], None]], Callable[..., None]]:
+    """Make a command that indexes its paths, reports, and exits with 1 if a dataset is unfit."""
+
+    def decorate(report: Callable[[Catalog, bool], None]) -> Callable[..., None]:
+        def command(
+            paths: options.Paths = None,
+            as_json: options.AsJson = False,
+            config: options.Config = None,
+            cache_dir: options.CacheDir = None,
+            cache_size: options.CacheSize = None,
+            on_damage: options.OnDamage = None,
+            threads: options.Threads = None,
+        ) -> None:
+            catalog = indexed_catalog(
+                config,
+                force,
+                paths=paths,
+                cache_dir=cache_dir,
+                cache_size=cache_size,
+                on_damage="fail" if force else on_damage,
+                threads=threads,
+            )
+            report(catalog, as_json)
+            for entry in catalog.entries.values():
+                console.say_troubles(entry)
+            unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
+            if any(entry.status in unfit for entry in catalog.entries.values()):
+                raise typer.Exit(1)
+
+        command.__name__, command.__doc__ = report.__name__, report.__doc__
+        return command
+
+    return decorate
+
+
+def _snapshots(catalog: Catalog) -> list[Snapshot]:
+    return [e.outcome for e in catalog.entries.values() if isinstance(e.outcome, Snapshot)]
+
+
+def _list(catalog: Catalog, as_json: bool) -> None:
+    datasets = [DatasetInfo.of(entry, listed_damage=None) for entry in catalog.entries.values()]
+    if as_json:
+        skipped = [vars(file) for file in catalog.skipped]
+        console.print_json({"datasets": [d.model_dump() for d in datasets], "skipped": skipped})
+        return
+    rows = [
+        (
+            d.name,
+            "" if d.records is None else d.records,
+            d.shards,
+            decimal(d.bytes),
+            d.kind or "",
+            d.status,
+        )
+        for d in datasets
+    ]
+    console.print_table(("dataset", "records", "shards", "size", "kind", "status"), rows)
+    console.say_skipped(catalog)
+
+
+@_command(fails_on_damage=False)
+def ls(catalog: Catalog, as_json: bool) -> None:
+    """List the datasets that `serve` would offer, and the files that it would skip."""
+    _list(catalog, as_json)
+
+
+@_command()
+def index(catalog: Catalog, as_json: bool) -> None:
+    """Index shards into the cache, so that a server is ready as soon as it starts."""
+    _list(catalog, as_json)
+    console.say(f"The indexes are in {catalog.cache.folder}.")
+
+
+@_command()
+def count(catalog: Catalog, as_json: bool) -> None:
+    """Count records: one number for one dataset, or a line for each."""
+    counts = {snapshot.name: snapshot.records for snapshot in _snapshots(catalog)}
+    if as_json:
+        datasets = [{"name": name, "records": records} for name, records in counts.items()]
+        console.print_json({"datasets": datasets, "total": sum(counts.values())})
+        return
+    for name, records in counts.items():
+        print(records if len(catalog.entries) == 1 else f"{records}\t{name}")
+
+
+@_command(fails_on_damage=False)
+def schema(catalog: Catalog, as_json: bool) -> None:
+    """Show each feature's type, lengths and presence, and the spec that reads it."""
+    snapshots = _snapshots(catalog)
+    if as_json:
+        console.print_json({"datasets": [SchemaInfo.of(s).model_dump() for s in snapshots]})
+        return
+    for place, snapshot in enumerate(snapshots):
+        records = console.counted(snapshot.records, "record")
+        print(f"{chr(10) if place else ''}{snapshot.name}: {records}, {snapshot.schema.kind}")
+        specs = choose_specs(list(snapshot.schema), snapshot.schema, snapshot.preset)
+        console.print_table(
+            ("feature", "type", "length", "steps", "bytes", "present", "spec"),
+            [(*_describe(feature), specs[name]) for name, feature in snapshot.schema.items()],
+        )
+
+
+def _describe(feature: Feature) -> tuple[str | int, ...]:
+    def span(least: int | None, greatest: int | None) -> str:
+        if least is None:
+            return ""
+        return f"{least:,}" if least == greatest else f"{least:,}..{greatest:,}"
+
+    return (
+        feature.name,
+        feature.type or "none",
+        span(feature.min_length, feature.max_length),
+        span(feature.min_steps, feature.max_steps),
+        span(feature.min_bytes, feature.max_bytes),
+        feature.present,
+    )
+
+
+@_command(force=True)
+def verify(catalog: Catalog, as_json: bool) -> None:
+    """Read every shard through, whatever is cached, and list all damage."""
+    _list(catalog, as_json)
+    for snapshot in [] if as_json else _snapshots(catalog):
+        for damage in snapshot.damage():
+            print(describe_damage(*damage))

@@ -1,0 +1,28 @@
+"""Arguments that several commands take. None means not given, so a setting can stand."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Paths = Annotated[
+    list[str] | None,
+    Argument(metavar="[NAME=]PATH...", help="Files, folders, globs or name@N sets of shards."),
+]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
+CacheDir = Annotated[
+    Path | None, Option(metavar="DIR", help="Where indexes and inflated copies are kept.")
+]
+CacheSize = Annotated[
+    str | None, Option(metavar="BYTES", help="The most that inflated copies may take [100GiB].")
+]
+OnDamage = Annotated[
+    Literal["fail", "skip"] | None,
+    Option(help="Refuse a damaged dataset, or use its sound records [fail]."),
+]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="Threads that index and build batches [one a core].")
+]
+Host = Annotated[str | None, Option(metavar="ADDRESS", help="Where to listen [127.0.0.1].")]
+Port = Annotated[int | None, Option(metavar="N", help="0 takes any free one [8000].")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,0 +1,70 @@
+"""`shardserve serve`."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Annotated
+
+from typer import Option
+
+from shardserve import __version__, native
+from shardserve.catalog.catalog import Catalog, Entry
+from shardserve.catalog.snapshot import Snapshot
+from shardserve.settings import Settings, load_settings
+from shardserve_client.errors import DataError
+
+from . import console, options
+
+
+def serve(
+    paths: options.Paths = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    config: options.Config = None,
+    cache_dir: options.CacheDir = None,
+    cache_size: options.CacheSize = None,
+    on_damage: options.OnDamage = None,
+    threads: options.Threads = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Server processes [1].")] = None,
+    stream_memory: Annotated[
+        str | None, Option(metavar="BYTES", help="For batches built ahead, in all [128MiB].")
+    ] = None,
+    stall_seconds: Annotated[
+        float | None, Option(metavar="N", help="Drop a reader that pauses for so long [60].")
+    ] = None,
+) -> None:
+    """Serve shards over HTTP. Each flag is also a SHARDSERVE_* variable and a config key."""
+    run_server(load_settings(**locals()))
+
+
+def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = None) -> None:
+    """Serve until stopped. `when_indexed` runs on another thread, and is given the URL."""
+    from shardserve.api import server  # FastAPI takes longer to import than `count` does to run.
+
+    with server.listen(settings) as listener:
+        catalog = Catalog(settings)
+        if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
+            raise DataError(f"There are no records in {', '.join(settings.sources())}.")
+        catalog.on_settled = _announce
+        url = server.url_of(listener)
+        logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s")
+        console.say(f"Shardserve {__version__}, parser: {native.describe()}")
+        console.say_skipped(catalog)
+        console.say(f"Serving {console.counted(len(catalog.entries), 'dataset')} at {url}")
+
+        def watch() -> None:
+            console.wait_with_progress(catalog)
+            if when_indexed:
+                when_indexed(url)
+
+        threading.Thread(target=watch, name="shardserve-progress", daemon=True).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            server.run(catalog, listener)
+
+
+def _announce(entry: Entry) -> None:
+    if isinstance(snapshot := entry.outcome, Snapshot):
+        records = console.counted(snapshot.records, "record")
+        console.say(f"{entry.name}: {records} in {console.counted(len(snapshot.shards), 'shard')}")
+    console.say_troubles(entry)

@@ -1,0 +1,1 @@
+"""File formats: TFRecord framing, compression and Example."""

@@ -1,0 +1,125 @@
+"""Records to columns with protobuf: the reference for native/batch.c, and its explainer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardserve_client.columns import Column, Layout
+from shardserve_client.errors import RowError
+
+from . import example
+from .example import VALUE_TYPES, Entry, MalformedError, Values
+
+
+class Request(NamedTuple):
+    """A layout, and where its feature is stored. Without a key, it is the whole record."""
+
+    layout: Layout
+    key: bytes | None
+    is_list: bool
+
+    def for_kernel(self) -> tuple[bytes, int, int, int, bool, bool]:
+        layout = self.layout
+        source = 2 if self.key is None else int(self.is_list)
+        kind = VALUE_TYPES.index(layout.type) + 1
+        width = -1 if layout.width is None else layout.width
+        return self.key or b"", source, kind, width, layout.keep_steps, layout.required
+
+
+def parse_columns(records: Sequence[bytes], requests: Sequence[Request]) -> list[Column]:
+    """Raises RowError at the first record that does not fit."""
+    builders = [_ColumnBuilder(request) for request in requests]
+    needs_entries = any(request.key is not None for request in requests)
+    for row, record in enumerate(records):
+        found: dict[tuple[bytes | None, bool], list[Entry]] = {}
+        try:
+            for entry in example.outline(record).entries if needs_entries else ():
+                found.setdefault((entry.key, entry.is_list), []).append(entry)
+        except MalformedError:
+            raise RowError(row, "the record is not an Example") from None
+        for builder in builders:
+            request = builder.request
+            try:
+                builder.add(record, found.get((request.key, request.is_list), []))
+            except MalformedError:
+                raise RowError(row, f"{request.layout.key!r} is not a valid Feature") from None
+            except _Misfit as misfit:
+                raise RowError(row, f"{request.layout.key!r} {misfit}") from None
+    return [builder.finish() for builder in builders]
+
+
+class _Misfit(Exception):
+    pass
+
+
+class _ColumnBuilder:
+    def __init__(self, request: Request) -> None:
+        self.request, self._layout = request, request.layout
+        self._keeps_steps = request.is_list and request.layout.keep_steps
+        self._values: list[Any] = []
+        self._counts: list[int] = []
+        self._steps: list[int] = []
+        self._present: list[bool] = []
+
+    def add(self, record: bytes, entries: list[Entry]) -> None:
+        steps = self._read(record, entries)
+        for values in steps:
+            if values.items and values.type != self._layout.type:
+                raise _Misfit(f"should be {self._layout.type}, but is {values.type}")
+            self._values.extend(values.items)
+        if self._keeps_steps:
+            self._end_steps([len(values.items) for values in steps])
+        else:
+            self._end_row(sum(len(values.items) for values in steps), any(s.type for s in steps))
+
+    def _read(self, record: bytes, entries: list[Entry]) -> list[Values]:
+        if self.request.key is None:
+            return [Values("bytes", [record])]
+        if not self.request.is_list and self._layout.width is not None:
+            # As in TensorFlow, a blank repeat does not hide a value from a fixed feature.
+            entries = [e for e in entries if any(e.parts) or len(e.parts) > 1]
+        if not entries:
+            return []
+        parts = entries[-1].parts
+        return example.read_steps(parts) if self.request.is_list else [example.read_feature(parts)]
+
+    def _end_steps(self, counts: list[int]) -> None:
+        width = self._layout.width
+        for step, count in enumerate(counts):
+            if width is not None and count != width:
+                raise _Misfit(f"should have {_amount(width)} a step, but step {step} has {count}")
+        self._counts += counts
+        self._steps.append(len(counts))
+
+    def _end_row(self, count: int, has_kind: bool) -> None:
+        width = self._layout.width
+        self._counts.append(count)
+        self._present.append(count > 0)
+        if width is None or count == width:
+            return
+        if count:
+            raise _Misfit(f"should have {_amount(width)}, but has {count}")
+        if self._layout.required:
+            state = "empty" if has_kind else "missing"
+            raise _Misfit(f"should have {_amount(width)}, but is {state}, and has no default")
+        self._values += [b"" if self._layout.type == "bytes" else 0] * width
+
+    def _finish_values(self) -> Column:
+        if self._layout.type != "bytes":
+            return Column(np.array(self._values, self._layout.type))
+        data = np.frombuffer(bytearray().join(self._values), np.uint8)
+        return Column(data, np.array([len(value) for value in self._values], np.int64))
+
+    def finish(self) -> Column:
+        is_fixed = self._layout.width is not None
+        has_holes = is_fixed and not self._layout.required and not self._keeps_steps
+        return self._finish_values()._replace(
+            counts=None if is_fixed else np.array(self._counts, np.int64),
+            steps=np.array(self._steps, np.int64) if self._keeps_steps else None,
+            present=np.array(self._present, bool) if has_holes else None,
+        )
+
+
+def _amount(count: int) -> str:
+    return "1 value" if count == 1 else f"{count} values"

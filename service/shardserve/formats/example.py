@@ -1,0 +1,134 @@
+"""Example and SequenceExample, read with protobuf: the reference for the native parser.
+
+The messages here are looser than TensorFlow's own, so as to accept whatever either its parser
+or protobuf does. Keys are bytes, maps are lists of entries, and each Feature stays serialized
+until it is asked for, so that garbage in one does not spoil the others.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from shardserve_client.schema import ValueType
+
+VALUE_TYPES: tuple[ValueType, ...] = ("bytes", "float32", "int64")
+"""In the order of their field numbers in Feature."""
+
+_DELIMITED = 2
+
+
+class MalformedError(Exception):
+    """The bytes are not the message that they should be."""
+
+
+def _message(name: str, *fields: tuple[str, str]) -> Any:
+    """A message class whose fields, all repeated, are numbered from 1."""
+    file = descriptor_pb2.FileDescriptorProto(name=name, syntax="proto3")
+    message = file.message_type.add(name=name)
+    for number, (field_name, type) in enumerate(fields, 1):
+        field = message.field.add(name=field_name, number=number)
+        field.label, field.type = field.LABEL_REPEATED, getattr(field, f"TYPE_{type.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+
+
+_Record = _message("Record", ("context", "bytes"), ("feature_lists", "bytes"))
+_Entry = _message("Entry", ("key", "bytes"), ("value", "bytes"))
+_Fields = _message("Fields")
+_Feature = _message("Feature", *((type, "bytes") for type in VALUE_TYPES))
+_Items = _message("Items", ("value", "bytes"))
+_LISTS = (_Items, _message("Floats", ("value", "float")), _message("Ints", ("value", "int64")))
+
+
+class Entry(NamedTuple):
+    key: bytes
+    is_list: bool
+    parts: Sequence[bytes]
+    """The serialized value. Protobuf merges it if it is given more than once."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    entries: list[Entry]
+    has_lists: bool
+    has_unknown: bool
+
+
+class Values(NamedTuple):
+    type: ValueType | None
+    items: Sequence[Any]
+
+
+NO_VALUES = Values(None, ())
+
+
+def outline(record: bytes) -> Outline:
+    """A record's entries in stored order, the context's before the feature lists'."""
+    message = _parse(_Record, record)
+    entries, has_unknown = [], bool(_unknown_fields(message))
+    for is_list, maps in ((False, message.context), (True, message.feature_lists)):
+        for serialized in maps:
+            items = _parse(_Items, serialized)
+            has_unknown |= bool(_unknown_fields(items))
+            for item in items.value:
+                entry = _parse(_Entry, item)
+                entries.append(Entry(entry.key[-1] if entry.key else b"", is_list, entry.value))
+    return Outline(entries, bool(message.feature_lists), has_unknown)
+
+
+def read_feature(parts: Sequence[bytes]) -> Values:
+    """The first kind wins, as in TensorFlow; its lists are joined, as in protobuf."""
+    lists = [
+        (field.field_number, field.data)
+        for part in parts
+        for field in _unknown_fields(_parse(_Fields, part))
+        if field.wire_type == _DELIMITED and field.field_number <= len(_LISTS)
+    ]
+    if not lists:
+        return NO_VALUES
+    kind = lists[0][0]
+    items: list[Any] = []
+    for number, serialized in lists:
+        if number == kind:
+            items.extend(_read_list(kind, serialized))
+    return Values(VALUE_TYPES[kind - 1], items)
+
+
+def read_steps(parts: Sequence[bytes]) -> list[Values]:
+    return [read_feature([step]) for part in parts for step in _parse(_Items, part).value]
+
+
+def serialize_example(features: Mapping[str, tuple[ValueType, Iterable[Any]]]) -> bytes:
+    entries = []
+    for name, (type, items) in features.items():
+        serialized = _LISTS[VALUE_TYPES.index(type)](value=items).SerializeToString()
+        feature = _Feature(**{type: [serialized]}).SerializeToString()
+        entries.append(_Entry(key=[name.encode()], value=[feature]).SerializeToString())
+    return bytes(_Record(context=[_Items(value=entries).SerializeToString()]).SerializeToString())
+
+
+def _read_list(kind: int, serialized: bytes) -> Any:
+    message = _parse(_LISTS[kind - 1], serialized)
+    if VALUE_TYPES[kind - 1] != "float32":
+        return message.value
+    # Passing through Python's doubles would change the bits of some NaNs.
+    message.DiscardUnknownFields()
+    packed = message.SerializeToString()
+    return np.frombuffer(packed, "<f4", offset=len(packed) - 4 * len(message.value))
+
+
+def _unknown_fields(message: Any) -> Any:
+    return UnknownFieldSet(message)
+
+
+def _parse(message: Any, serialized: bytes) -> Any:
+    try:
+        return message.FromString(serialized)
+    except DecodeError:
+        raise MalformedError from None

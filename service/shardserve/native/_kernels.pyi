@@ -1,0 +1,36 @@
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Handle: ...
+
+def new_scanner(examples_only: bool, max_keys: int, /) -> Handle: ...
+def scan(scanner: Handle, data: memoryview, size: int, offset: int, /) -> tuple[int, int, bytes]:
+    """Bytes taken, why it stopped, and a buffer of the index entries of the records taken."""
+
+def scan_summary(scanner: Handle, /) -> tuple[int, int, int, int, bool, list[tuple[Any, ...]]]:
+    """The fields of a ShardTally, and of each FeatureTally, in order."""
+
+def find_header(data: bytes | memoryview, /) -> int: ...
+def open_shards(shards: tuple[tuple[bytes, bytes, int], ...], max_maps: int, /) -> Handle:
+    """Each shard is its data's path, its index's path and its record count."""
+
+def compile_requests(
+    requests: tuple[tuple[bytes, int, int, int, bool, bool], ...], /
+) -> Handle: ...
+def read_batch(
+    shards: Handle,
+    requests: Handle,
+    numbers: NDArray[np.int64],
+    max_bytes: int,
+    compact: bool,
+    make_array: Callable[..., Any],
+    /,
+) -> list[tuple[Any, ...]] | int:
+    """The parts of each column, or else the first row that could not be read as requested."""
+
+def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
+def select_instructions(portable: bool, /) -> tuple[str, str]:
+    """Name the checksum and integer code now in use. Not safe while other threads read."""

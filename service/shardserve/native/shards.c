@@ -1,0 +1,157 @@
+#define _GNU_SOURCE
+#include "shards.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "checksum.h"
+
+#define COLD_BATCHES 4
+#define PREFETCH_BYTES 1024
+
+static atomic_long maps_in_use;
+static _Thread_local sigjmp_buf *volatile guard;
+static struct sigaction displaced;
+
+static void on_bus_error(int number) {
+    if (guard) siglongjmp(*guard, 1);
+    /* Not ours. The displaced handler gets one turn, in case it passes the signal back. */
+    sigaction(number, &displaced, NULL);
+    displaced = (struct sigaction){.sa_handler = SIG_DFL};
+    raise(number);
+}
+
+void shards_install_guard(void) {
+    /* SA_NODEFER leaves the signal mask alone, so sigsetjmp need not save it. */
+    struct sigaction ours = {.sa_handler = on_bus_error, .sa_flags = SA_NODEFER}, before;
+    if (!sigaction(SIGBUS, &ours, &before) && before.sa_handler != on_bus_error) displaced = before;
+}
+
+static bool copy_guarded(void *out, const uint8_t *mapped, size_t size) {
+    sigjmp_buf landing;
+    if (sigsetjmp(landing, 0)) {
+        guard = NULL;
+        return false;
+    }
+    guard = &landing;
+    atomic_signal_fence(memory_order_seq_cst);
+    memcpy(out, mapped, size);
+    atomic_signal_fence(memory_order_seq_cst);
+    guard = NULL;
+    return true;
+}
+
+static bool copy_unmapped(uint8_t *out, const char *path, uint64_t offset, size_t size) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    size_t done = 0;
+    while (done < size) {
+        ssize_t got = pread(descriptor, out + done, size - done, (off_t)(offset + done));
+        if (got > 0) done += (size_t)got;
+        else if (got == 0 || errno != EINTR) break;
+    }
+    close(descriptor);
+    return done == size;
+}
+
+INLINE bool is_mapped(const File *file, uint64_t offset, size_t size) {
+    return file->map && offset <= file->size && size <= file->size - offset;
+}
+
+static bool file_read(const File *file, uint64_t offset, size_t size, void *out) {
+    if (!file->map) return copy_unmapped(out, file->path, offset, size);
+    return is_mapped(file, offset, size) && copy_guarded(out, file->map + offset, size);
+}
+
+void file_open(File *file, char *path, long max_maps) {
+    *file = (File){.path = path};
+    int descriptor = maps_in_use < max_maps ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (descriptor < 0) return;
+    struct stat status;
+    if (!fstat(descriptor, &status) && status.st_size > 0) {
+        void *map = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+        if (map != MAP_FAILED) {
+            file->map = map;
+            file->size = (size_t)status.st_size;
+            madvise(map, file->size, MADV_RANDOM); /* Read-ahead would fetch mostly strangers. */
+            maps_in_use++;
+        }
+    }
+    close(descriptor);
+}
+
+static void file_close(File *file) {
+    if (file->map) {
+        munmap((void *)file->map, file->size);
+        maps_in_use--;
+    }
+    free(file->path);
+}
+
+void shards_free(Shards *shards) {
+    for (size_t i = 0; i < shards->count; i++) {
+        file_close(&shards->shards[i].data);
+        file_close(&shards->shards[i].index);
+    }
+    free(shards->shards);
+    free(shards->starts);
+}
+
+bool shards_locate(const Shards *shards, int64_t number, Place *place) {
+    if (number < 0 || number >= shards->starts[shards->count]) return false;
+    size_t first = 0;
+    for (size_t count = shards->count; count > 1; count -= count / 2)
+        first += shards->starts[first + count / 2] <= number ? count / 2 : 0;
+    place->shard = &shards->shards[first];
+    uint64_t offset = (uint64_t)(number - shards->starts[first]) * sizeof(IndexEntry);
+    return file_read(&place->shard->index, offset, sizeof(IndexEntry), &place->entry) &&
+           place->entry.length <= MAX_RECORD_SIZE;
+}
+
+static long disk_activity(void) {
+    struct rusage usage;
+#ifdef RUSAGE_THREAD
+    if (getrusage(RUSAGE_THREAD, &usage)) return 0;
+#else
+    if (getrusage(RUSAGE_SELF, &usage)) return 0;
+#endif
+    return usage.ru_majflt + usage.ru_inblock;
+}
+
+long shards_begin_reads(Shards *shards, const Place *places, size_t count) {
+    long began = disk_activity();
+    if (shards->cold <= 0) return began;
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    for (const Place *place = places; place < places + count; place++) {
+        const File *file = &place->shard->data;
+        uint64_t start = place->entry.offset / page * page;
+        size_t size = place->entry.offset - start + place->entry.length + HEADER_SIZE;
+        if (is_mapped(file, start, size)) madvise((void *)(file->map + start), size, MADV_WILLNEED);
+    }
+    return began;
+}
+
+void shards_end_reads(Shards *shards, long began) {
+    if (disk_activity() != began) shards->cold = COLD_BATCHES;
+    else if (shards->cold > 0) shards->cold--;
+}
+
+void place_prefetch(const Place *place) {
+    const File *file = &place->shard->data;
+    size_t size = place->entry.length < PREFETCH_BYTES ? place->entry.length : PREFETCH_BYTES;
+    if (!is_mapped(file, place->entry.offset, size + HEADER_SIZE)) return;
+    for (size_t at = 0; at < size + HEADER_SIZE; at += 64)
+        __builtin_prefetch(file->map + place->entry.offset + at);
+}
+
+bool place_read(const Place *place, uint8_t *out) {
+    IndexEntry entry = place->entry;
+    return file_read(&place->shard->data, entry.offset + HEADER_SIZE, entry.length, out) &&
+           checksum_masked(out, entry.length) == entry.checksum;
+}

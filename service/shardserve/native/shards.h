@@ -1,0 +1,53 @@
+/* Random access to the records of a dataset's shards. No other code touches a mapped file. */
+#ifndef SHARDSERVE_SHARDS_H
+#define SHARDSERVE_SHARDS_H
+
+#include <stdatomic.h>
+
+#include "base.h"
+
+/* Without a map, as when the process has too many, each read opens the file anew. */
+typedef struct {
+    char *path;
+    const uint8_t *map;
+    size_t size;
+} File;
+
+typedef struct {
+    File data, index;
+} Shard;
+
+typedef struct {
+    Shard *shards;
+    int64_t *starts; /* Each shard's first record number, then the total. */
+    size_t count;
+    atomic_int cold; /* Positive while batches have been waiting for the disk. */
+} Shards;
+
+typedef struct {
+    const Shard *shard;
+    IndexEntry entry;
+} Place;
+
+/* Map the file if fewer than `max_maps` are mapped, holding no descriptor. Takes `path`. */
+void file_open(File *file, char *path, long max_maps);
+
+/* Turn the signal that a shortened file raises into a failed read. */
+void shards_install_guard(void);
+
+void shards_free(Shards *shards);
+
+/* Look up record `number`. Returns false if it is out of range or the index cannot be read. */
+bool shards_locate(const Shards *shards, int64_t number, Place *place);
+
+/* Bracket a batch's reads: ask the disk for them all at once if recent batches had to wait. */
+long shards_begin_reads(Shards *shards, const Place *places, size_t count);
+void shards_end_reads(Shards *shards, long began);
+
+void place_prefetch(const Place *place);
+
+/* Copy the payload to `out` and check the copy against the index, so that nothing done to the
+ * file, before or after, can change what is parsed. */
+bool place_read(const Place *place, uint8_t *out);
+
+#endif

@@ -1,0 +1,1 @@
+"""From a plan to batches. Nothing here knows of HTTP."""

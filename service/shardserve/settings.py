@@ -1,0 +1,148 @@
+"""Settings. A flag outranks its SHARDSERVE_* variable, which outranks the config file."""
+
+import contextlib
+import math
+import os
+import shlex
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from platformdirs import user_cache_path
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from shardserve_client.errors import RequestError, unknown_name
+from shardserve_client.specs import Spec, spec_from_json
+
+
+def available_cores() -> int:
+    """Those that this process may use; in a container, its quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class DatasetSettings(BaseModel):
+    """A `[datasets.NAME]` table."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    path: str | None = None
+    features: dict[str, dict[str, Any]] = {}
+
+    @field_validator("features")
+    @classmethod
+    def _are_specs(cls, features: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        for spec in features.values():
+            spec_from_json(spec)
+        return features
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SHARDSERVE_", env_ignore_empty=True)
+
+    paths: Annotated[list[str], NoDecode] = []
+    datasets: dict[str, DatasetSettings] = {}
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    cache_dir: Path = Field(default_factory=lambda: user_cache_path("shardserve"))
+    cache_size: ByteSize = ByteSize(100 << 30)
+    on_damage: Literal["fail", "skip"] = "fail"
+    threads: int = Field(default_factory=available_cores, ge=1, le=1024)
+    workers: int = Field(1, ge=1, le=1024)
+    stream_memory: ByteSize = ByteSize(128 << 20)
+    stall_seconds: float = Field(60, gt=0)
+
+    @field_validator("paths", mode="before")
+    @classmethod
+    def _split_as_a_shell_does(cls, paths: Any) -> Any:
+        return shlex.split(paths) if isinstance(paths, str) else paths
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    def sources(self) -> list[str]:
+        named = [f"{name}={d.path}" for name, d in self.datasets.items() if d.path]
+        if not (sources := [*self.paths, *named]):
+            raise RequestError("Give at least one PATH of TFRecord shards.")
+        return sources
+
+    def preset(self, dataset: str) -> dict[str, Spec]:
+        features = self.datasets.get(dataset, DatasetSettings()).features
+        return {name: spec_from_json(spec) for name, spec in features.items()}
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """Flags that are None were not given."""
+    if config is None and (named := os.environ.get("SHARDSERVE_CONFIG")):
+        config = Path(named)
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    try:
+        variables = EnvSettingsSource(Settings)()
+        return Settings(**{**(_read_config(config) if config else {}), **variables, **given})
+    except ValidationError as error:
+        raise RequestError(_explain(error)) from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        config = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+    except OSError as error:
+        raise RequestError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"Save {path} as UTF-8: byte {error.start} is not.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise RequestError(f"{path} is not valid TOML: {error}.") from None
+
+    if (version := config.pop("version", 1)) != 1:
+        raise RequestError(f"{path} is of version {version!r}, and only 1 is known.")
+    config = {key.replace("-", "_"): value for key, value in config.items()}
+    for key in config.keys() - Settings.model_fields.keys():
+        raise RequestError(f"{path}: {unknown_name('setting', key, Settings.model_fields)}")
+    _anchor_paths(config, path.absolute().parent)
+    return config
+
+
+def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
+    """Paths in a config file are relative to it. Values of the wrong type are left to pydantic."""
+
+    def anchored(path: Any) -> Any:
+        is_local = isinstance(path, str) and path and "://" not in path
+        return str(folder / Path(path).expanduser()) if is_local else path
+
+    def anchored_source(source: Any) -> Any:
+        name, equals, path = source.partition("=") if isinstance(source, str) else ("", "", "")
+        is_named = equals and "/" not in name and not (folder / source).exists()
+        return f"{name}={anchored(path)}" if is_named else anchored(source)
+
+    if "cache_dir" in config:
+        config["cache_dir"] = anchored(config["cache_dir"])
+    if isinstance(paths := config.get("paths"), str | list):
+        config["paths"] = [
+            anchored_source(s) for s in ([paths] if isinstance(paths, str) else paths)
+        ]
+    tables = config.get("datasets")
+    for table in tables.values() if isinstance(tables, dict) else ():
+        if isinstance(table, dict) and "path" in table:
+            table["path"] = anchored(table["path"])
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        known: Iterable[str] = DatasetSettings.model_fields
+        return f"In {where}: {unknown_name('setting', first['loc'][-1], known)}"
+    if first["type"] == "value_error":
+        return f"In {where}: {first['ctx']['error']}"
+    return f"The setting {where} cannot be {first['input']!r}: {first['msg'].lower()}."
