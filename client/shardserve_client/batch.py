@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import wire
 from .errors import DataError, RowError
 from .schema import Schema
-from .specs import Spec, bind
+from .specs import Output, Spec, bind
 
 
 class Batch(dict[str, Any]):
@@ -18,11 +18,15 @@ class Batch(dict[str, Any]):
     indices: NDArray[np.int64]
     """Each row's record number in its stored dataset; -1 on padding rows."""
     mask: NDArray[np.bool_]
-    """False on rows that are only padding."""
+    """False on rows that are only padding, or that are in `errors`."""
     lengths: dict[str, NDArray[np.int64]]
     """For padded features, the items in each row before padding."""
     present: dict[str, NDArray[np.bool_]]
     """For features with a default, False where it stood in."""
+    transforms: dict[str, NDArray[np.float32]]
+    """For images, each row's 3x3 affine map from stored (x, y, 1) to the pixels given."""
+    errors: dict[int, str]
+    """By row, what went wrong where a spec has `on_error="mask"`."""
     epoch: int
     state: dict[str, Any]
     """Resumes from just after this batch."""
@@ -37,29 +41,46 @@ class BatchBuilder:
         self.specs = specs
         self.bindings = {name: bind(name, spec, schema) for name, spec in specs.items()}
         self._locate = locate
-        self._work = [
-            (name, build, [wire.tensor_names(name, number) for number in range(len(layouts))])
-            for name, (layouts, build) in self.bindings.items()
-        ]
+        self._names = {
+            name: [wire.tensor_names(name, n) for n in range(b.decoded_columns or len(b.layouts))]
+            for name, b in self.bindings.items()
+        }
 
     def build(self, frame: wire.Frame) -> Batch:
-        tensors = frame.tensors
-        records = tensors[wire.INDICES].astype(np.int64, copy=False)
+        records = frame.tensors[wire.INDICES].astype(np.int64, copy=False)
         batch = Batch()
         batch.mask = np.arange(len(records)) < int(frame.metadata["rows"])
         batch.indices = np.where(batch.mask, records, -1)
         batch.epoch = int(frame.metadata["epoch"])
-        batch.lengths, batch.present = {}, {}
-        for name, build, columns in self._work:
-            try:
-                output = build([wire.get_column(tensors, names) for names in columns])
-            except RowError as error:
-                place = self._locate(int(records[error.row]))
-                key = self.bindings[name].layouts[0].key or name
-                raise DataError(f"{place}: {key!r} {error.problem}.", "bad_feature") from None
+        batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
+        for name, output in self._outputs(frame, records).items():
             batch[name] = output.value
             if output.lengths is not None:
                 batch.lengths[name] = output.lengths
             if output.present is not None:
                 batch.present[name] = output.present
+            if output.transforms is not None:
+                batch.transforms[name] = output.transforms
+            for error in output.errors:
+                if batch.mask[error.row]:
+                    batch.mask[error.row] = False
+                    batch.errors[error.row] = self._explain(name, error, records)
         return batch
+
+    def _outputs(self, frame: wire.Frame, records: NDArray[np.int64]) -> dict[str, Output]:
+        outputs, tensors = {}, frame.tensors
+        try:
+            for name, binding in self.bindings.items():
+                outputs[name] = binding.build(
+                    [wire.get_column(tensors, n) for n in self._names[name]]
+                )
+            for name, binding in self.bindings.items():
+                if binding.finish:
+                    outputs[name] = binding.finish(outputs[name], outputs)
+        except RowError as error:
+            raise DataError(self._explain(name, error, records), "bad_feature") from None
+        return outputs
+
+    def _explain(self, name: str, error: RowError, records: NDArray[np.int64]) -> str:
+        key = self.bindings[name].layouts[0].key or name
+        return f"{self._locate(int(records[error.row]))}: {key!r} {error.problem}."

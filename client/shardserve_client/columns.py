@@ -11,6 +11,8 @@ from .schema import ValueType
 
 Array = NDArray[Any]
 
+_COPIED_BYTES = 1 << 16
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -49,6 +51,14 @@ def offsets_of(counts: Array) -> NDArray[np.int64]:
     return offsets
 
 
+def reuse_freed_memory() -> None:
+    """Have the allocator keep batch-sized blocks, rather than fault in new pages for each.
+
+    Glibc does so for blocks up to the size of the largest that it has seen freed.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def object_array(items: Any, count: int) -> Array:
     """A flat array of the items, whatever their own shapes."""
     return np.fromiter(items, object, count)
@@ -67,7 +77,8 @@ def stored_values(column: Column, type: ValueType) -> Array:
     """A flat array of int64, float32 or `bytes` objects."""
     values, sizes = column.values, column.sizes
     if type != "bytes":
-        return values.astype(type, copy=False)
+        # Labels that a caller keeps must not keep a whole frame of pixels alive.
+        return values.astype(type, copy=values.nbytes < _COPIED_BYTES)
     if sizes is None:
         return values.view(f"S{values.shape[1]}")[:, 0].astype(object)
     if len(values) and len(values) == int(sizes[0]) * len(sizes) and (sizes == sizes[0]).all():

@@ -38,6 +38,11 @@ class Dataset:
     def schema(self) -> Schema:
         return self._description.schema
 
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each feature whose sidecar names its classes, those names."""
+        return {name: list(f.class_names) for name, f in self.schema.items() if f.class_names}
+
     def __len__(self) -> int:
         return self._description.records
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from .batch import Batch
+from .columns import reuse_freed_memory
 from .source import Frames
 from .wire import Frame
 
@@ -17,6 +18,7 @@ class Prefetcher:
     """Holds at most `max_bytes`, and the one batch that crosses that line."""
 
     def __init__(self, frames: Frames, build: Callable[[Frame], Batch], max_bytes: int) -> None:
+        reuse_freed_memory()
         self.pid = os.getpid()
         self._frames = frames
         self._max_bytes = max_bytes

@@ -65,8 +65,10 @@ class Ragged:
         lengths = self.lengths
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_number("length", length, longest)
-        dense = np.empty((len(self), length, *items.shape[1:]), items.dtype)
-        dense.fill(_fill_value(fill, items))
+        dense = np.zeros((len(self), length, *items.shape[1:]), items.dtype)
+        value = _fill_value(fill, items)
+        if items.dtype == object or any(value.tobytes()):
+            dense.fill(value)
         dense[_leading_mask(lengths, length)] = items
         return dense
 

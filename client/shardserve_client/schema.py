@@ -33,6 +33,8 @@ class Feature:
     min_bytes: int | None = None
     """The size of one bytes value."""
     max_bytes: int | None = None
+    class_names: list[str] | None = None
+    """What its numbers stand for, if a sidecar says."""
 
     @property
     def length(self) -> int | None:

@@ -43,6 +43,8 @@ class Stream:
         self._cursor = Cursor(plan["epoch"], 0)
         self._prefetcher: Prefetcher | None = None
         self._closed = False
+        self.error_count = 0
+        """Rows handed out so far that `on_error="mask"` has masked."""
 
     def __iter__(self) -> Self:
         return self
@@ -53,6 +55,7 @@ class Stream:
         if batch is None:
             raise StopIteration
         self._cursor = Cursor(batch.state["epoch"], batch.state["position"])
+        self.error_count += len(batch.errors)
         return batch
 
     def __len__(self) -> int:

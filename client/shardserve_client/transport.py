@@ -5,11 +5,55 @@ httpx's own reads 64 KiB at a time and copies each piece, which takes a core at 
 
 import contextlib
 import http.client
+import io
 import socket
 import ssl
+import struct
+import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import httpx
+
+_BUFFER_BYTES = 1 << 13
+
+
+class _WholeReads(io.RawIOBase):
+    """Waits in the kernel for all of a large read.
+
+    Each return to Python must win the interpreter's lock back, which a busy training loop
+    gives up only every few milliseconds.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._holder = sock.makefile("rb", 0)  # Keeps the socket open after its connection ends.
+        seconds, micro = divmod(int((sock.gettimeout() or 0) * 1e6), 10**6)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, micro))
+        sock.setblocking(True)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, memory: Any) -> int:
+        # Only a read larger than the buffer is for bytes that are known to be coming.
+        flags = socket.MSG_WAITALL if len(memory) > _BUFFER_BYTES else 0
+        try:
+            return self._socket.recv_into(memory, 0, flags)
+        except BlockingIOError:
+            raise TimeoutError("timed out") from None
+
+    def close(self) -> None:
+        self._holder.close()
+        super().close()
+
+
+class _Response(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
+        super().__init__(sock, *arguments, **options)
+        if sys.platform == "linux" and not isinstance(sock, ssl.SSLSocket):
+            self.fp.close()
+            self.fp = io.BufferedReader(_WholeReads(sock), _BUFFER_BYTES)
 
 
 class DirectStream(httpx.SyncByteStream):
@@ -19,7 +63,7 @@ class DirectStream(httpx.SyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         with _translated():
-            yield from iter(lambda: self._response.read1(1 << 16), b"")
+            yield from iter(lambda: self._response.read1(_BUFFER_BYTES), b"")
 
     def readinto(self, memory: memoryview) -> int:
         try:
@@ -49,7 +93,7 @@ class DirectTransport(httpx.BaseTransport):
             if url.scheme == "https"
             else http.client.HTTPConnection(url.host, port)
         )
-        connection.timeout = timeouts["connect"]
+        connection.timeout, connection.response_class = timeouts["connect"], _Response
         with _translated(), contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
             connection.connect()

@@ -5,6 +5,7 @@ docs/http.md is the specification.
 
 import hashlib
 import json
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from .columns import Array, Column
 MEDIA_TYPE = "application/vnd.shardserve.batches"
 VERSION = "1"
 INDICES = ":indices"
+PLACES = ":places"
 MAX_FRAME_BYTES = 1 << 33
 
 HEADER = struct.Struct("<QI")
@@ -27,6 +29,8 @@ CHECKSUM = struct.Struct("<I")
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
 _SMALL = 1 << 14
+_OPENING = '{"__metadata__":'
+_parse_json_at = json.JSONDecoder().raw_decode
 
 _DTYPES = {
     name: np.dtype(code)
@@ -38,6 +42,7 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 Piece = bytes | memoryview
+_Form = tuple[str, np.dtype[Any], tuple[int, ...]]
 
 
 class FrameError(Exception):
@@ -88,33 +93,41 @@ def get_column(tensors: Mapping[str, Array], names: Sequence[str]) -> Column:
 
 def encode_frame(frame: Frame) -> list[Piece]:
     """Pieces to send in order. Large tensors are not copied. Names must need no JSON escapes."""
-    # Safetensors allows no gaps, so only putting wider types first keeps each tensor aligned.
-    tensors = sorted(frame.tensors.items(), key=lambda item: -item[1].itemsize)
-    entries = [f'{{"__metadata__":{json.dumps(frame.metadata)}']
-    end = 0
-    for name, tensor in tensors:
-        start, end = end, end + tensor.nbytes
-        entries.append(
-            f'"{name}":{{"dtype":"{_DTYPE_NAMES[tensor.dtype]}","shape":{list(tensor.shape)},'
-            f'"data_offsets":[{start},{end}]}}'
-        )
-    header = (",".join(entries) + "}").encode()
+    tensors = frame.tensors
+    order, entries, size = _lay_out(tuple([(n, t.dtype, t.shape) for n, t in tensors.items()]))
+    header = f"{_OPENING}{json.dumps(frame.metadata)}{entries}".encode()
     header += b" " * (-(len(header) + _LENGTH.size) % _ALIGNMENT)
 
     pieces: list[Piece] = []
     small: list[Any] = [_LENGTH.pack(len(header)), header]
-    for _, tensor in tensors:
+    for name in order:
+        tensor = np.ascontiguousarray(tensors[name])
         if tensor.nbytes < _SMALL:
-            small.append(np.ascontiguousarray(tensor))
+            small.append(tensor)
         else:
-            pieces += b"".join(small), np.ascontiguousarray(tensor).data.cast("B")
+            pieces += b"".join(small), tensor.data.cast("B")
             small = []
     pieces.append(b"".join(small))
     crc = 0
     for piece in pieces:
         crc = crc32c(piece, crc)
-    length = _LENGTH.size + len(header) + end
+    length = _LENGTH.size + len(header) + size
     return [record_header(length), *filter(len, pieces), CHECKSUM.pack(mask(crc))]
+
+
+@lru_cache(maxsize=32)
+def _lay_out(tensors: tuple[_Form, ...]) -> tuple[list[str], str, int]:
+    """The tensors' order, the rest of the header, and their size. Frames often repeat these."""
+    # Safetensors allows no gaps, so only putting wider types first keeps each tensor aligned.
+    ordered = sorted(tensors, key=lambda tensor: -tensor[1].itemsize)
+    entries, end = [], 0
+    for name, dtype, shape in ordered:
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        entries.append(
+            f',"{name}":{{"dtype":"{_DTYPE_NAMES[dtype]}","shape":{list(shape)},'
+            f'"data_offsets":[{start},{end}]}}'
+        )
+    return [name for name, _, _ in ordered], "".join(entries) + "}", end
 
 
 def read_frame(readinto: Callable[[memoryview], int]) -> Frame:
@@ -144,12 +157,21 @@ def _fill(readinto: Callable[[memoryview], int], memory: memoryview) -> None:
 
 def _decode(payload: Array) -> Frame:
     start = _LENGTH.size + _LENGTH.unpack_from(payload.data)[0]
-    header = json.loads(payload[_LENGTH.size : start].tobytes())
-    frame = Frame(dict(header.pop("__metadata__")))
+    header = str(payload[_LENGTH.size : start].data, "utf-8")
+    if not header.startswith(_OPENING):
+        raise ValueError("the metadata does not come first")
+    metadata, end = _parse_json_at(header, len(_OPENING))
     data = payload[start:]
-    for name, entry in header.items():
-        first, last = entry["data_offsets"]
-        tensor = data[first:last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        # A kept label array must not keep a whole frame of pixels alive.
-        frame.tensors[name] = tensor.copy() if last - first < _SMALL else tensor
-    return frame
+    tensors = {
+        name: np.ndarray(shape, dtype, data, offset)
+        for (name, dtype, shape), offset in _parse_entries(header[end:].rstrip())
+    }
+    return Frame(dict(metadata), tensors)
+
+
+@lru_cache(maxsize=32)
+def _parse_entries(entries: str) -> list[tuple[_Form, int]]:
+    return [
+        ((name, _DTYPES[entry["dtype"]], tuple(entry["shape"])), entry["data_offsets"][0])
+        for name, entry in json.loads("{" + entries.removeprefix(",")).items()
+    ]

@@ -2,6 +2,6 @@
 
 from shardserve_client import __version__
 
-from .pipeline.local import open
+from .opening import open
 
 __all__ = ["__version__", "open"]

@@ -28,6 +28,14 @@ def available_cores() -> int:
     return cores
 
 
+def memory_limit() -> int:
+    """The machine's memory; in a container, its limit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
 class DatasetSettings(BaseModel):
     """A `[datasets.NAME]` table."""
 
@@ -57,6 +65,9 @@ class Settings(BaseSettings):
     threads: int = Field(default_factory=available_cores, ge=1, le=1024)
     workers: int = Field(1, ge=1, le=1024)
     stream_memory: ByteSize = ByteSize(128 << 20)
+    decode_cache: ByteSize = Field(
+        default_factory=lambda: ByteSize(min(4 << 30, memory_limit() // 4))
+    )
     stall_seconds: float = Field(60, gt=0)
 
     @field_validator("paths", mode="before")

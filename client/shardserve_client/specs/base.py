@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arguments import whole_number
 from ..columns import Array, Column, Layout
-from ..errors import RequestError, unknown_name
+from ..errors import RequestError, RowError, unknown_name
 from ..lossless import from_tagged, to_tagged
 from ..ragged import Ragged
 from ..schema import Schema
@@ -20,6 +20,9 @@ class Output(NamedTuple):
     value: Array | Ragged
     lengths: Array | None = None
     present: Array | None = None
+    transforms: Array | None = None
+    errors: Sequence[RowError] = ()
+    """Rows to mask, where the spec asks for that rather than an error."""
 
 
 class Binding(NamedTuple):
@@ -27,6 +30,10 @@ class Binding(NamedTuple):
 
     layouts: tuple[Layout, ...]
     build: Callable[[Sequence[Column]], Output]
+    decoded_columns: int = 0
+    """How many columns `build` gets, where the server's decoders replace the stored ones."""
+    finish: Callable[[Output, Mapping[str, Output]], Output] | None = None
+    """A last step, for an output that depends on the others."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -12,7 +12,7 @@ from shardserve.pipeline.plan import Order, Plan, View
 from shardserve_client import wire
 
 from .dependencies import TheCatalog
-from .frames import FrameEncoder
+from .encoders import choose_encoder
 from .streaming import BatchResponse
 
 router = APIRouter(prefix="/v1", tags=["batches"])
@@ -56,4 +56,5 @@ async def stream_dataset(
 async def _respond(request: Request, catalog: Catalog, plan: Plan, asked: bytes) -> Response:
     snapshot = catalog.snapshot(plan.view.dataset, plan.view.fingerprint)
     job = await run_in_threadpool(Job, snapshot, plan)
-    return BatchResponse(job, FrameEncoder(job, wire.plan_id(asked)), request.app.state.workshop)
+    encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
+    return BatchResponse(job, encoder, request.app.state.workshop)

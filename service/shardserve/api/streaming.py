@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from shardserve.pipeline.job import Job
 from shardserve.settings import Settings
+from shardserve_client.columns import reuse_freed_memory
 from shardserve_client.errors import ShardserveError, UnavailableError
 from shardserve_client.schedule import Cursor, Step
 from shardserve_client.wire import Piece
@@ -23,8 +24,8 @@ from .frames import Encoder
 from .protocol import Body
 
 # Each trip to a thread and to the socket has a fixed cost, so small batches share one.
-_RUN_BYTES = 1 << 20
-_RUN_SECONDS = 0.005
+_RUN_BYTES = 2 << 20
+_RUN_SECONDS = 0.02
 
 logger = logging.getLogger("shardserve")
 
@@ -33,6 +34,7 @@ class Workshop:
     """The threads and the memory that all streams share."""
 
     def __init__(self, settings: Settings) -> None:
+        reuse_freed_memory()
         self.pool = ThreadPoolExecutor(settings.threads, "shardserve-build")
         self.depth = settings.threads + 1
         self.free_bytes = int(settings.stream_memory)

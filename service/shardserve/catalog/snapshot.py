@@ -16,6 +16,7 @@ from .discovery import Found
 from .indexer import Shard
 from .reader import ColumnReader, Reader
 from .schema import Contents, StoredKey, infer_schema
+from .sidecars import refine
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +85,7 @@ def take_snapshot(
     repair: Callable[[Shard], None],
 ) -> Snapshot:
     schema, keys, schema_warnings = infer_schema(contents, family)
+    schema, hinted, sidecar_warnings = refine([s.file.path for s in contents.shards], schema)
     for name, spec in preset.items():
         try:
             bind(name, spec, schema)
@@ -96,11 +98,11 @@ def take_snapshot(
         name=found.name,
         fingerprint=hashlib.sha256(digests.encode()).hexdigest()[:32],
         schema=schema,
-        preset=preset,
+        preset=preset or hinted,
         keys=keys,
         shards=shards,
         reader=Reader(shards, repair),
-        warnings=[*found.warnings, *_identical(filled), *schema_warnings],
+        warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
     )
 

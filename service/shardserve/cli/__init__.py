@@ -18,15 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    serve.serve,
-    demo.demo,
-    inspect.ls,
-    inspect.index,
-    inspect.count,
-    inspect.schema,
-    inspect.verify,
-):
+for command in (serve.serve, demo.demo, *inspect.COMMANDS):
     app.command()(command)
 
 

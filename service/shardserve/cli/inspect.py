@@ -1,8 +1,6 @@
 """Commands that look at shards, with no server."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import typer
 from rich.filesize import decimal
@@ -10,17 +8,11 @@ from rich.filesize import decimal
 from shardserve.api.models import DatasetInfo, SchemaInfo
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import Snapshot, describe_damage
-from shardserve.settings import load_settings
 from shardserve_client.schema import Feature
 from shardserve_client.specs import choose_specs
 
 from . import console, options
-
-
-def indexed_catalog(config: Path | None, force: bool = False, **flags: Any) -> Catalog:
-    with Catalog(load_settings(config, **flags), force) as catalog:
-        console.wait_with_progress(catalog)
-    return catalog
+from .loading import indexed_catalog
 
 
 def _command(
@@ -150,3 +142,6 @@ def verify(catalog: Catalog, as_json: bool) -> None:
     for snapshot in [] if as_json else _snapshots(catalog):
         for damage in snapshot.damage():
             print(describe_damage(*damage))
+
+
+COMMANDS = (ls, index, count, schema, verify)

@@ -30,6 +30,10 @@ def serve(
     stream_memory: Annotated[
         str | None, Option(metavar="BYTES", help="For batches built ahead, in all [128MiB].")
     ] = None,
+    decode_cache: Annotated[
+        str | None,
+        Option(metavar="BYTES", help="For decoded images [a quarter of memory, up to 4GiB]."),
+    ] = None,
     stall_seconds: Annotated[
         float | None, Option(metavar="N", help="Drop a reader that pauses for so long [60].")
     ] = None,

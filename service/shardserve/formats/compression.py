@@ -2,13 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, cast
 
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 
 Compression = Literal["none", "gzip", "zlib"]
 
+_IsalError = cast(type[Exception], isal_zlib.error)
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _INPUT_BYTES = 1 << 17
 _OUTPUT_BYTES = 1 << 20
@@ -37,7 +37,7 @@ def inflate(
             given += len(data)
             yield data
         return
-    except (IsalError, InflateError):
+    except (_IsalError, InflateError):
         trouble = file.tell() - 2 * _INPUT_BYTES
 
     # A failing call keeps its output to itself. So go again, a byte at a time near the fault,

@@ -2,7 +2,7 @@
 
 #include "keys.h"
 
-#define PREFETCH_ROWS 2
+#define PREFETCH_BYTES 1024
 #define SAMPLE_ROWS 8
 #define MAX_PADDED_SIZE 64
 
@@ -144,7 +144,9 @@ static Status read_places(Batch *batch, Lookup *lookup, const Place *places, siz
     Buffer record = {0};
     Status status = OK;
     for (size_t row = 0, done = 0; status == OK && row < batch->rows; row++) {
-        if (row + PREFETCH_ROWS < batch->rows) place_prefetch(&places[row + PREFETCH_ROWS]);
+        /* First the page's address, then its bytes. */
+        if (row + 8 < batch->rows) place_prefetch(&places[row + 8], 0);
+        if (row + 2 < batch->rows) place_prefetch(&places[row + 2], PREFETCH_BYTES);
         if (row == SAMPLE_ROWS) extrapolate(batch, done, total);
         size_t length = places[row].entry.length;
         batch->failed_row = row;
@@ -195,10 +197,14 @@ bool column_pad_bytes(Column *column) {
         Buffer padded = {0};
         if (!buffer_reserve(&padded, count * widest)) return false;
         const uint8_t *value = sink->values.data;
-        /* Copies of constant size, whose excess the next value or the slack absorbs. */
+        /* Whole words, whose excess the next value or the slack absorbs. */
         for (size_t i = 0; i < count; value += sizes[i++], padded.size += widest) {
-            memcpy(padded.data + padded.size, value, MAX_PADDED_SIZE);
-            memset(padded.data + padded.size + sizes[i], 0, MAX_PADDED_SIZE);
+            for (size_t at = 0; at < widest; at += 8) {
+                uint64_t left = sizes[i] > at ? sizes[i] - at : 0;
+                uint64_t keep = left >= 8 ? UINT64_MAX : ((uint64_t)1 << 8 * left) - 1;
+                uint64_t word = load64(value + at) & keep;
+                memcpy(padded.data + padded.size + at, &word, 8);
+            }
         }
         buffer_free(&sink->values);
         sink->values = padded;

@@ -61,6 +61,22 @@ INLINE bool read_entry(Span body, Entry *entry) {
     return true;
 }
 
+/* A short entry as every writer lays it out: its key, then its value, and nothing else. */
+INLINE bool read_plain_entry(Span *map, Entry *entry) {
+    const uint8_t *at = map->at;
+    size_t size = at[1], key_size = at[3];
+    if ((load32(at) & 0x80ff80ff) != 0x000a000a || key_size + 4 > size || size + 2 > span_size(*map))
+        return false;
+    const uint8_t *value = at + 4 + key_size, *end = at + 2 + size;
+    if (value[0] != TAG(2, DELIMITED) || value[1] != size - key_size - 4) return false;
+    entry->key = (Span){at + 4, value};
+    entry->value = (Span){value + 2, end};
+    entry->rest = (Span){end, end};
+    entry->has_value = true;
+    map->at = end;
+    return true;
+}
+
 /* Protobuf merges a message that is given twice. Step `value` to its next part, if any. */
 INLINE bool next_part(Entry *entry) {
     for (Field field; entry->rest.at < entry->rest.end && read_field(&entry->rest, &field);) {
@@ -85,12 +101,14 @@ INLINE Status walk_example(Span record, Outline *outline, bool (*visit)(void *, 
         }
         outline->has_lists |= entry.is_list;
         while (map.body.at < map.body.end) {
-            if (!read_field(&map.body, &item)) return MALFORMED;
-            if (item.tag != TAG(1, DELIMITED)) {
-                outline->has_unknown = true;
-                continue;
+            if (!read_plain_entry(&map.body, &entry)) {
+                if (!read_field(&map.body, &item)) return MALFORMED;
+                if (item.tag != TAG(1, DELIMITED)) {
+                    outline->has_unknown = true;
+                    continue;
+                }
+                if (!read_entry(item.body, &entry)) return MALFORMED;
             }
-            if (!read_entry(item.body, &entry)) return MALFORMED;
             if (!visit(context, &entry)) return NO_MEMORY;
         }
     }
@@ -144,6 +162,20 @@ INLINE Status take_integers(Span packed, Tally *tally, Sink *sink) {
     return OK;
 }
 
+INLINE Status take(int kind, Span item, Tally *tally, Sink *sink) {
+    if (kind == KIND_BYTES) return take_bytes(item, tally, sink);
+    return kind == KIND_INT64 ? take_integers(item, tally, sink) : take_floats(item, tally, sink);
+}
+
+/* Whether a Feature is short, of that kind, and one bytes value or packed run from its fifth
+ * byte on. Tables are made of little else. */
+INLINE bool is_plain_feature(Span feature, int kind) {
+    size_t size = span_size(feature);
+    uint32_t opening = TAG(kind, DELIMITED) | (uint32_t)(size - 2) << 8 |
+                       TAG(1, DELIMITED) << 16 | (uint32_t)(size - 4) << 24;
+    return size - 4 < 126 && load32(feature.at) == opening;
+}
+
 /* Add one Feature to `tally`, and its values to `sink` if they are of the sink's kind.
  * The first kind wins, as in TensorFlow; its lists are joined, as in protobuf. */
 INLINE Status read_feature(Span feature, Tally *tally, Sink *sink) {
@@ -156,14 +188,10 @@ INLINE Status read_feature(Span feature, Tally *tally, Sink *sink) {
         Sink *into = sink && sink->kind == (int)kind ? sink : NULL;
         while (list.body.at < list.body.end) {
             if (!read_field(&list.body, &item)) return MALFORMED;
-            bool packed = item.tag == TAG(1, DELIMITED);
-            Status status = OK;
-            if (kind == KIND_BYTES && packed)
-                status = take_bytes(item.body, tally, into);
-            else if (kind == KIND_INT64 && (packed || item.tag == TAG(1, VARINT)))
-                status = take_integers(item.body, tally, into);
-            else if (kind == KIND_FLOAT && (packed || item.tag == TAG(1, FIXED32)))
-                status = take_floats(item.body, tally, into);
+            bool is_value = item.tag == TAG(1, DELIMITED) ||
+                            (kind == KIND_INT64 && item.tag == TAG(1, VARINT)) ||
+                            (kind == KIND_FLOAT && item.tag == TAG(1, FIXED32));
+            Status status = is_value ? take((int)kind, item.body, tally, into) : OK;
             if (status != OK) return status;
         }
     }
@@ -172,6 +200,12 @@ INLINE Status read_feature(Span feature, Tally *tally, Sink *sink) {
 
 /* The Feature of a context entry. */
 INLINE Status read_context(Entry entry, Tally *tally, Sink *sink) {
+    int kind = sink ? sink->kind : entry.value.at[0] >> 3;
+    if (LIKELY(entry.rest.at == entry.rest.end && kind != KIND_NONE && kind <= KIND_INT64 &&
+               is_plain_feature(entry.value, kind))) {
+        tally->kind = kind;
+        return take(kind, (Span){entry.value.at + 4, entry.value.end}, tally, sink);
+    }
     Status status;
     do status = read_feature(entry.value, tally, sink);
     while (status == OK && next_part(&entry));

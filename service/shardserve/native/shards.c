@@ -13,7 +13,6 @@
 #include "checksum.h"
 
 #define COLD_BATCHES 4
-#define PREFETCH_BYTES 1024
 
 static atomic_long maps_in_use;
 static _Thread_local sigjmp_buf *volatile guard;
@@ -142,9 +141,9 @@ void shards_end_reads(Shards *shards, long began) {
     else if (shards->cold > 0) shards->cold--;
 }
 
-void place_prefetch(const Place *place) {
+void place_prefetch(const Place *place, size_t most) {
     const File *file = &place->shard->data;
-    size_t size = place->entry.length < PREFETCH_BYTES ? place->entry.length : PREFETCH_BYTES;
+    size_t size = place->entry.length < most ? place->entry.length : most;
     if (!is_mapped(file, place->entry.offset, size + HEADER_SIZE)) return;
     for (size_t at = 0; at < size + HEADER_SIZE; at += 64)
         __builtin_prefetch(file->map + place->entry.offset + at);

@@ -44,7 +44,8 @@ bool shards_locate(const Shards *shards, int64_t number, Place *place);
 long shards_begin_reads(Shards *shards, const Place *places, size_t count);
 void shards_end_reads(Shards *shards, long began);
 
-void place_prefetch(const Place *place);
+/* Start loading the record's header, and at `most` so many bytes of its payload. */
+void place_prefetch(const Place *place, size_t most);
 
 /* Copy the payload to `out` and check the copy against the index, so that nothing done to the
  * file, before or after, can change what is parsed. */

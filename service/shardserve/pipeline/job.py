@@ -14,6 +14,7 @@ from shardserve_client.errors import RequestError
 from shardserve_client.schedule import Cursor, Schedule, Step
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 
+from .decode import Decoder
 from .order import permute
 from .plan import Plan
 
@@ -43,12 +44,14 @@ class Job:
         ]
         flat = [layout for columns in layouts.values() for layout in columns]
         self._columns = snapshot.columns(flat, plan.compact)
+        self._decoder = Decoder(self.specs, layouts, plan.seed)
 
     def steps(self) -> Iterator[Step]:
         return islice(self._schedule.steps(self.start), self.plan.steps)
 
     def build(self, step: Step) -> wire.Frame:
-        records, rows = self._records(step)
+        places, rows = self._places(step)
+        records = self._records(places)
         tensors = {wire.INDICES: records}
         for names, column in zip(self._names, self._columns.read(records), strict=True):
             wire.put_column(tensors, names, column)
@@ -59,31 +62,39 @@ class Job:
             "next_position": str(step.after.position),
             "rows": str(rows),
         }
-        return wire.Frame(metadata, tensors)
+        frame = wire.Frame(metadata, tensors)
+        if self._decoder.has_work:
+            tensors[wire.PLACES] = places
+            if self.plan.decode:
+                self._decoder.apply(frame)
+        return frame
 
     def _layouts(self, name: str, spec: Spec) -> tuple[Layout, ...]:
         if expected := self.plan.layouts.get(name):
             return tuple(column.layout() for column in expected)
         return bind(name, spec, self.snapshot.schema).layouts
 
-    def _records(self, step: Step) -> tuple[NDArray[np.int64], int]:
-        """This rank's record numbers, and how many are not padding."""
+    def _places(self, step: Step) -> tuple[NDArray[np.int64], int]:
+        """Each row's epoch and position, `[rows, 2]`, and how many rows are not padding."""
         share = self._schedule.share(step, self.plan.rank)
         first = step.start.position + (share.offset if share.size else 0)
-        records = self._in_order(step.start.epoch, first, max(share.size, 1))
+        positions = np.arange(first, first + max(share.size, 1))
         if share.padding:
-            records = np.resize(records, share.size + share.padding)
-        return records, share.size
+            positions = np.resize(positions, share.size + share.padding)
+        places = np.empty((len(positions), 2), np.int64)
+        places[:, 0], places[:, 1] = step.start.epoch, positions
+        if first + share.size > self.snapshot.records:
+            places[:, 0] += positions // self.snapshot.records
+            places[:, 1] %= self.snapshot.records
+        return places, share.size
 
-    def _in_order(self, epoch: int, position: int, count: int) -> NDArray[np.int64]:
-        """The `count` records from a position on, which may run into later epochs."""
-        size, runs = self.snapshot.records, []
-        while count:
-            epoch, position = epoch + position // size, position % size
-            run = np.arange(position, min(position + count, size), dtype=np.int64)
-            runs.append(permute(run, size, self.plan.seed, epoch) if self.plan.shuffle else run)
-            position, count = position + len(run), count - len(run)
-        return runs[0] if len(runs) == 1 else np.concatenate(runs)
+    def _records(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        epochs, records = places[:, 0], places[:, 1].copy()
+        first, last = int(epochs[0]), int(epochs[-1])
+        for epoch in range(first, last + 1) if self.plan.shuffle else ():
+            rows = slice(None) if first == last else epochs == epoch
+            records[rows] = permute(records[rows], self.snapshot.records, self.plan.seed, epoch)
+        return records
 
 
 def _specs(plan: Plan, snapshot: Snapshot) -> dict[str, Spec]:

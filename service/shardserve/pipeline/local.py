@@ -1,16 +1,15 @@
 """Datasets with no server: the client reads frames straight from the pipeline."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.settings import Settings, load_settings
+from shardserve.settings import Settings
 from shardserve_client import Dataset, source, wire
 from shardserve_client.errors import RequestError, UnavailableError
 from shardserve_client.schedule import Step
@@ -19,22 +18,7 @@ from .job import Job
 from .plan import Plan
 
 
-def open(
-    path: str | os.PathLike[str],
-    name: str | None = None,
-    *,
-    cache_dir: str | os.PathLike[str] | None = None,
-    on_damage: Literal["fail", "skip"] | None = None,
-    threads: int | None = None,
-) -> Dataset:
-    """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
-
-    Where the path holds several datasets, `name` chooses one: its full name, or its last
-    part, such as "train".
-    """
-    settings = load_settings(
-        paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
-    ).model_copy(update={"datasets": {}})
+def open_dataset(settings: Settings, name: str | None) -> Dataset:
     local = LocalSource(settings, name)
     return Dataset(local, local.snapshot(None).description)
 

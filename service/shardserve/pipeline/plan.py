@@ -60,4 +60,7 @@ class Plan(Order):
         {}, description="For an output, the columns that the client expects, whatever the schema."
     )
     compact: bool = Field(False, description="Allow narrowed integers and padded bytes.")
+    decode: bool = Field(
+        True, description="False leaves images and audio for the reader to decode."
+    )
     allow_damage: bool = Field(False, description="Read a damaged dataset's sound records.")

@@ -1,0 +1,48 @@
+"""Refining a dataset's schema and default specs by the sidecars beside its shards."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shardserve.formats import tfds
+from shardserve.formats.hints import Hints, SidecarError
+from shardserve_client.errors import RequestError
+from shardserve_client.schema import Schema
+from shardserve_client.specs import Spec, bind, choose_specs
+
+_READERS = (tfds.read_hints,)
+"""Each takes a shard's path and the inferred schema, and gives None if it finds no sidecar."""
+
+
+def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Spec], list[str]]:
+    """The schema with class names; default specs, if the sidecars give any; and warnings."""
+    hints = _agreed_hints(shards, schema)
+    features = (replace(f, class_names=hints.class_names.get(f.name)) for f in schema.values())
+    schema = Schema(schema.kind, features, schema.truncated)
+    specs, covered = {}, set()
+    for name, spec in hints.specs.items():
+        try:
+            covered |= {layout.key for layout in bind(name, spec, schema).layouts[:1]}
+            specs[name] = spec
+        except RequestError as error:
+            hints.warnings.append(f"The sidecar's {name!r} does not fit the records: {error}")
+    if specs and not schema.truncated:
+        inferred = choose_specs(None, schema, {})
+        rest = {name: spec for name, spec in inferred.items() if name not in covered}
+        specs = dict(sorted({**rest, **specs}.items()))
+    return schema, specs, hints.warnings
+
+
+def _agreed_hints(shards: Sequence[Path], schema: Schema) -> Hints:
+    """Shards joined from several folders get hints only if their sidecars say the same."""
+    try:
+        found = [_read(shard, schema) for shard in {s.parent: s for s in shards}.values()]
+    except SidecarError as error:
+        return Hints(warnings=[f"{error} The stored values are served as they are."])
+    if any((h.specs, h.class_names) != (found[0].specs, found[0].class_names) for h in found):
+        return Hints(warnings=["The folders' sidecars disagree, so stored values are served."])
+    return found[0]
+
+
+def _read(shard: Path, schema: Schema) -> Hints:
+    return next(filter(None, (read(shard, schema) for read in _READERS)), Hints())

@@ -1,0 +1,28 @@
+"""`shardserve.open`."""
+
+import os
+from typing import Literal
+
+from shardserve_client import Dataset
+
+from .pipeline.local import open_dataset
+from .settings import load_settings
+
+
+def open(
+    path: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    on_damage: Literal["fail", "skip"] | None = None,
+    threads: int | None = None,
+) -> Dataset:
+    """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
+
+    Where the path holds several datasets, `name` chooses one: its full name, or its last
+    part, such as "train".
+    """
+    settings = load_settings(
+        paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
+    ).model_copy(update={"datasets": {}})
+    return open_dataset(settings, name)
