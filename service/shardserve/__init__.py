@@ -2,6 +2,7 @@
 
 from shardserve_client import __version__
 
+from .convert.writer import Writer
 from .opening import open
 
-__all__ = ["__version__", "open"]
+__all__ = ["Writer", "__version__", "open"]

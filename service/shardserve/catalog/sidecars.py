@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardserve.formats import tfds
+from shardserve.formats import sidecar, tfds
 from shardserve.formats.hints import Hints, SidecarError
 from shardserve_client.errors import RequestError
 from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec, bind, choose_specs
 
-_READERS = (tfds.read_hints,)
+_READERS = (sidecar.read_hints, tfds.read_hints)
 """Each takes a shard's path and the inferred schema, and gives None if it finds no sidecar."""
 
 
@@ -35,8 +35,9 @@ def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Sp
 
 def _agreed_hints(shards: Sequence[Path], schema: Schema) -> Hints:
     """Shards joined from several folders get hints only if their sidecars say the same."""
+    by_sidecar = {s if sidecar.path_of_own(s).is_file() else s.parent: s for s in shards}
     try:
-        found = [_read(shard, schema) for shard in {s.parent: s for s in shards}.values()]
+        found = [_read(shard, schema) for shard in by_sidecar.values()]
     except SidecarError as error:
         return Hints(warnings=[f"{error} The stored values are served as they are."])
     if any((h.specs, h.class_names) != (found[0].specs, found[0].class_names) for h in found):

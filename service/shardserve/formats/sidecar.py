@@ -1,0 +1,53 @@
+"""Shardserve's own sidecar: the specs and class names of the shards that it wrote."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from shardserve_client.errors import RequestError
+from shardserve_client.schema import Schema
+from shardserve_client.specs import Spec, spec_from_json, spec_to_json
+
+from .hints import Hints, SidecarError
+
+NAME = "shardserve.json"
+VERSION = 1
+
+
+def path_of_own(shard: Path) -> Path:
+    """A lone file has a sidecar to itself, as its folder may hold anything."""
+    return shard.with_name(f"{shard.name}.{NAME}")
+
+
+def serialize(
+    specs: Mapping[str, Spec], class_names: Mapping[str, Sequence[str]], splits: Iterable[str] = ()
+) -> bytes:
+    document = {
+        "version": VERSION,
+        "specs": {name: spec_to_json(spec) for name, spec in specs.items()},
+        "class_names": {name: list(names) for name, names in class_names.items()},
+        "splits": [{"name": name} for name in splits],
+    }
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def read_hints(shard: Path, schema: Schema) -> Hints | None:
+    path = next((p for p in (path_of_own(shard), shard.with_name(NAME)) if p.is_file()), None)
+    if path is None:
+        return None
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["version"]) != VERSION:
+            raise SidecarError(f"{path.name} is of version {version!r}; only {VERSION} is known.")
+        specs = {name: spec_from_json(spec) for name, spec in document["specs"].items()}
+        class_names = {
+            name: [str(label) for label in labels]
+            for name, labels in document["class_names"].items()
+        }
+    except RequestError as error:
+        raise SidecarError(f"{path.name} has a bad spec: {error}") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise SidecarError(f"{path.name} cannot be read ({error!r}).") from None
+    # A sparse feature may be in none of one split's records.
+    held = {name: spec for name, spec in specs.items() if (spec.key or name) in schema}
+    return Hints(held, class_names)

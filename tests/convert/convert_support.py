@@ -1,0 +1,68 @@
+"""Reading output back with TensorFlow, and running commands in this process."""
+
+import contextlib
+import io
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from shardserve.cli import main
+
+_COMPRESSION = {".gz": "GZIP", ".zlib": "ZLIB"}
+
+
+def shards_of(folder, split=""):
+    return sorted(Path(folder).glob(f"{split}*.tfrecord*"))
+
+
+def tf_records(tf, folder, split=""):
+    return [
+        record
+        for path in shards_of(folder, split)
+        for record in tf.data.TFRecordDataset(
+            str(path), _COMPRESSION.get(path.suffix, "")
+        ).as_numpy_iterator()
+    ]
+
+
+def values_of(feature):
+    kind = feature.WhichOneof("kind")
+    return list(getattr(feature, kind).value) if kind else []
+
+
+def tf_examples(tf, folder, split=""):
+    """Each record as a dict of lists."""
+    examples = map(tf.train.Example.FromString, tf_records(tf, folder, split))
+    return [{k: values_of(v) for k, v in e.features.feature.items()} for e in examples]
+
+
+class Result(NamedTuple):
+    code: int
+    said: str
+
+
+def cli(*arguments):
+    said = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["shardserve", *map(str, arguments)]),
+        contextlib.redirect_stderr(said),
+        contextlib.redirect_stdout(said),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            return Result(exit.code or 0, said.getvalue())
+    return Result(0, said.getvalue())
+
+
+def succeed(*arguments):
+    result = cli(*arguments)
+    assert result.code == 0, result.said
+    return result.said
+
+
+def fail(*arguments):
+    result = cli(*arguments)
+    assert result.code != 0, result.said
+    return result.said
