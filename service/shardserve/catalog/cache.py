@@ -5,6 +5,7 @@ the shard's size and times, so a name never stands for two contents, whoever sha
 """
 
 import contextlib
+import gc
 import hashlib
 import os
 import shutil
@@ -68,6 +69,7 @@ class Cache:
         self._budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
         self._used: int | None = None
+        self._has_collected = False
         with self.writing():
             self._shards.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._shards).close()
@@ -150,6 +152,9 @@ class Cache:
         """Another server that has mapped an evicted copy goes on reading it."""
         copies = self._copies()
         self._used = sum(status.st_size for status in copies.values())
+        if not self._has_collected:  # A dropped dataset holds its slots in a reference cycle.
+            self._has_collected = True
+            gc.collect()
         busy = {slot.inflated for slot in _slots_in_use}
         for path in sorted(copies, key=lambda path: copies[path].st_atime):
             if path.suffix == ".inflated" and path not in busy:

@@ -30,32 +30,41 @@ def inflate(
     file: BinaryIO, compression: Compression, piece: int = _OUTPUT_BYTES
 ) -> Iterator[bytes]:
     """The file's contents, at most `piece` bytes at a time."""
-    given = 0
+    given, step = 0, min(_INPUT_BYTES, 8 * piece)
     file.seek(0)
     try:
-        for data in _members(isal_zlib, compression, lambda: file.read(_INPUT_BYTES), piece):
+        for data in _members(isal_zlib, compression, lambda: file.read(step), piece):
             given += len(data)
             yield data
         return
     except (_IsalError, InflateError):
-        trouble = file.tell() - 2 * _INPUT_BYTES
+        trouble = file.tell() - 2 * step
 
     # A failing call keeps its output to itself. So go again, a byte at a time near the fault,
     # with the library whose verdict TensorFlow shares.
     def read_warily() -> bytes:
-        return file.read(max(1, min(_INPUT_BYTES, trouble - file.tell())))
+        return file.read(max(1, min(step, trouble - file.tell())))
 
     file.seek(0)
+    pending, fault = bytearray(), None
     try:
         for data in _members(zlib, compression, read_warily, piece):
-            if len(data) > given:
-                yield data[given:]
+            pending += data[given:]
             given = max(0, given - len(data))
+            if len(pending) >= piece:
+                yield bytes(pending[:piece])
+                del pending[:piece]
+    except InflateError as error:
+        fault = str(error)
     except zlib.error as error:
         reason = str(error).rpartition(": ")[2]
-        raise InflateError(
+        fault = (
             f"the {compression} stream is corrupt near byte {file.tell()} of the file ({reason})"
-        ) from None
+        )
+    if pending:
+        yield bytes(pending)
+    if fault:
+        raise InflateError(fault)
 
 
 def _members(

@@ -1,0 +1,80 @@
+"""What a user installs works from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import shardserve_client as ss
+from support import ROOT, Server, ids, numbered, write_shard
+
+pytestmark = pytest.mark.slow
+
+
+def run(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def no_checkout_on_the_path(monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the files that git tracks or would, without build products."""
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "source" / name)
+    git = ["git", "-C", tmp_path / "source", "-c", "user.name=test", "-c", "user.email=test@test"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run(*git, *step)
+    return tmp_path / "source"
+
+
+def install(folder, requirement, **environment):
+    if not folder.exists():
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install"]
+    run(*pip, "--no-compile", requirement, env={**os.environ, **environment})
+    return folder / "bin"
+
+
+def assert_serves(programs, parser, tmp_path):
+    shard = write_shard(tmp_path / "data.tfrecord", numbered(100))
+    with Server(shard, program=[programs / "shardserve", "serve"]) as server:
+        assert server.http.get("/healthz").json()["parser"] == parser
+        assert ids(ss.Client(server.url).dataset("data")) == list(range(100))
+
+
+def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
+    (wheel,) = (tmp_path / "dist").glob("shardserve-*-cp311-abi3-*.whl")
+    assert_serves(install(tmp_path / "venv", wheel), "native", tmp_path)
+
+
+def test_a_git_url_without_a_compiler(source, tmp_path):
+    programs = install(tmp_path / "venv", f"git+{source.as_uri()}", CC="no-such-compiler")
+    assert_serves(programs, "protobuf", tmp_path)
+
+
+def test_the_client_alone(source, tmp_path):
+    python = install(tmp_path / "venv", source / "client", CC="no-such-compiler") / "python"
+    listed = json.loads(
+        run(sys.executable, "-m", "pip", "--python", python, "list", "--format=json")
+    )
+    installed = {package["name"].lower() for package in listed}
+    assert not installed & {"shardserve", "fastapi", "uvicorn", "pydantic", "protobuf"}
+    with Server(write_shard(tmp_path / "data.tfrecord", numbered(3))) as server:
+        code = f"""if True:
+            import shardserve_client as ss
+            print(next(ss.Client({server.url!r}).dataset("data").batches(3, shuffle=False))["id"])
+        """
+        assert run(python, "-c", code) == "[0 1 2]\n"
