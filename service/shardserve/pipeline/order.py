@@ -20,8 +20,10 @@ ROUNDS = 10
 MIN_BITS = 8
 
 
-def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """The records at those positions of the epoch's order."""
+def permute(
+    positions: NDArray[np.int64], size: int, seed: int, epoch: int | str
+) -> NDArray[np.int64]:
+    """The records at those positions of the epoch's order. Other uses name themselves instead."""
     bits, keys = max(MIN_BITS, (size - 1).bit_length()), _round_keys(seed, epoch)
     records = np.array(positions, np.int64)
     if native.enabled:
@@ -32,7 +34,7 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
 
 
 @lru_cache(maxsize=256)
-def _round_keys(seed: int, epoch: int) -> bytes:
+def _round_keys(seed: int, epoch: int | str) -> bytes:
     # Hashing the pair keeps one seed's second epoch from being another's first.
     return hashlib.shake_128(f"shardserve order 1 {seed} {epoch}".encode()).digest(8 * ROUNDS)
 
@@ -46,13 +48,13 @@ def _permute_in_numpy(
     while len(walking):
         low, high = values[walking] & low_mask, values[walking] >> low_bits
         for first, second in keys.reshape(-1, 2):
-            high = (high + _mix(low + first)) & high_mask
-            low = (low + _mix(high + second)) & low_mask
+            high = (high + mix_bits(low + first)) & high_mask
+            low = (low + mix_bits(high + second)) & low_mask
         values[walking] = high << low_bits | low
         walking = walking[values[walking] >= size]
 
 
-def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix_bits(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
     return words ^ words >> np.uint64(31)

@@ -1,0 +1,65 @@
+"""The operations that make one view from another, as requests spell them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from shardserve_client.arguments import MAX_INT64
+
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Strict(BaseModel):
+    """A field that an older server ignored would give wrong batches in silence."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Where(Strict):
+    op: Literal["where"] = "where"
+    expression: str = Field(examples=["label == 1"])
+
+
+class Sample(Strict):
+    op: Literal["sample"] = "sample"
+    fraction: float = Field(ge=0, le=1)
+    among: str | None = Field(None, description="Records that fail this expression all stay.")
+    seed: Seed = 0
+
+
+class Split(Strict):
+    op: Literal["split"] = "split"
+    weights: list[Weight] = Field(min_length=1, description="The size of each part.")
+    part: int = Field(ge=0, description="Which of them to keep.")
+    by: str | None = Field(None, description="Records that agree on this feature stay together.")
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.part >= len(self.weights) or not any(self.weights):
+            raise ValueError("part must number one of the weights, which cannot all be zero")
+        return self
+
+
+class Slice(Strict):
+    """As Python slices a list."""
+
+    op: Literal["slice"] = "slice"
+    start: Integer | None = None
+    stop: Integer | None = None
+    step: Integer | None = None
+
+
+class Indices(Strict):
+    op: Literal["indices"] = "indices"
+    indices: list[Integer] = Field(description="Positions; negative ones count from the end.")
+
+
+class Rename(Strict):
+    op: Literal["rename"] = "rename"
+    names: dict[str, str | None] = Field(description="New names by old; null drops a feature.")
+
+
+Op = Annotated[Where | Sample | Split | Slice | Indices | Rename, Field(discriminator="op")]

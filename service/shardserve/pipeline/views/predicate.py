@@ -1,0 +1,223 @@
+"""An expression checked against a schema, as NumPy operations on whole columns."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardserve_client.arguments import MAX_INT64
+from shardserve_client.columns import Array, Column, object_array
+from shardserve_client.errors import RequestError, unknown_name
+from shardserve_client.schema import Feature, Schema, ValueType
+
+from .syntax import COMPARISONS, Node, fault, parse
+from .values import Values, is_single, layout_of
+
+Mask = NDArray[np.bool_]
+_Columns = Mapping[str, Values]
+_Test = Callable[[_Columns], Mask]
+
+_SIGNS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_COMPARE = dict(zip(COMPARISONS, _SIGNS, strict=True))
+_USAGE = {
+    "len": "len(feature)",
+    "has": "has(feature)",
+    "any": "any(feature > 0)",
+    "contains": "contains(feature, value)",
+}
+
+
+class _Operand(NamedTuple):
+    read: Callable[[_Columns], tuple[Array, Mask | bool]]
+    """Values, and which of them are not missing."""
+    type: ValueType | None
+    class_names: Sequence[str] = ()
+
+
+class Predicate:
+    """Call it with the columns of its `layouts`."""
+
+    def __init__(self, text: str, schema: Schema) -> None:
+        self._text, self._schema = text, schema
+        self._features: dict[str, Feature] = {}
+        self._inside_any: set[str] | None = None
+        self._test = self._condition(parse(text))
+        self.layouts = [layout_of(feature) for feature in self._features.values()]
+
+    def __call__(self, columns: Sequence[Column]) -> Mask:
+        pairs = zip(self._features.values(), columns, strict=True)
+        return self._test({feature.name: Values(feature, column) for feature, column in pairs})
+
+    def _condition(self, node: Node) -> _Test:
+        if node.kind in ("and", "or", "not"):
+            tests = [self._condition(part) for part in node.parts]
+            if node.kind == "not":
+                return lambda columns: ~tests[0](columns)
+            join = operator.and_ if node.kind == "and" else operator.or_
+            return lambda columns: reduce(join, (test(columns) for test in tests))
+        if node.kind == "compare":
+            return self._comparison(node) if node.value in _COMPARE else self._membership(node)
+        if node.kind == "call" and node.value != "len":
+            return self._call(node)
+        if node.kind == "name":
+            self._feature(node)
+        raise self._fault(node, "this is not a condition; compare it with something, as in x > 0")
+
+    def _call(self, node: Node) -> _Test:
+        arguments = self._arguments(node)
+        if node.value == "any":
+            return self._any(node, lambda: self._condition(arguments[0]))
+        if node.value == "has":
+            name = self._whole_feature(node).name
+            return lambda columns: columns[name].counts > 0
+        subject, wanted = arguments
+        if self._feature(subject).type != "bytes":
+            equal = Node("compare", "==", node.at, arguments)
+            return self._any(node, lambda: self._comparison(equal))
+
+        def has_substring() -> _Test:
+            operand = self._operand(subject)
+            parts = repeat(self._constant(wanted, operand))
+            return lambda columns: np.fromiter(
+                map(operator.contains, operand.read(columns)[0], parts), bool
+            )
+
+        return self._any(node, has_substring)
+
+    def _any(self, node: Node, compile_test: Callable[[], _Test]) -> _Test:
+        """Inside `any`, a feature stands for each of its values."""
+        if self._inside_any is not None:
+            return compile_test()
+        self._inside_any = names = set[str]()
+        test = compile_test()
+        self._inside_any = None
+        if len(names) != 1:
+            raise self._fault(node, "this can test the values of only one feature")
+        (name,) = names
+        return lambda columns: columns[name].total(test(columns)) > 0
+
+    def _comparison(self, node: Node) -> _Test:
+        compare = _COMPARE[node.value]
+        first, second = node.parts
+        if first.kind == second.kind == "literal":
+            raise self._fault(node, "one side must be a feature; a name takes no quotes")
+        if first.kind == "literal":
+            right = self._operand(second)
+            left = self._literal(first, right)
+        elif second.kind == "literal":
+            left = self._operand(first)
+            right = self._literal(second, left)
+        else:
+            left, right = self._operand(first), self._operand(second)
+        if left.type and right.type and (left.type == "bytes") != (right.type == "bytes"):
+            raise self._fault(node, f"{left.type} cannot be compared with {right.type}")
+
+        def test(columns: _Columns) -> Mask:
+            (one, has_one), (other, has_other) = left.read(columns), right.read(columns)
+            if not (left.type and right.type):
+                return np.zeros(np.broadcast(one, other).shape, bool)
+            result: Mask = compare(one, other) & has_one & has_other
+            return result
+
+        return test
+
+    def _membership(self, node: Node) -> _Test:
+        subject, choices = node.parts
+        is_negated = node.value == "not in"
+        if subject.kind == "literal" and choices.kind == "name":
+            equal = Node("compare", "==", node.at, node.parts)
+            found = self._any(node, lambda: self._comparison(equal))
+            name = choices.value
+            return (lambda c: ~found(c) & (c[name].counts > 0)) if is_negated else found
+        if choices.kind not in ("list", "literal"):
+            raise self._fault(choices, "expected a list, such as [1, 2]")
+        operand = self._operand(subject)
+        items = choices.parts if choices.kind == "list" else [choices]
+        wanted = {self._constant(item, operand) for item in items}
+        numbers = np.array([] if operand.type in ("bytes", None) else list(wanted))
+        if operand.type == "int64":
+            numbers = np.array([n for n in wanted if _is_int64(n)], np.int64)
+
+        def test(columns: _Columns) -> Mask:
+            values, present = operand.read(columns)
+            if operand.type == "bytes":
+                among = np.fromiter(map(wanted.__contains__, values), bool, len(values))
+            else:
+                among = np.isin(values, numbers)
+            result: Mask = (among != is_negated) & present
+            return result
+
+        return test
+
+    def _operand(self, node: Node) -> _Operand:
+        if node.kind == "call" and self._arguments(node) and node.value == "len":
+            measured = self._whole_feature(node).name
+            return _Operand(lambda columns: (columns[measured].lengths(), True), "int64")
+        feature = self._feature(node)
+        name, classes = feature.name, feature.class_names or ()
+        if self._inside_any is not None:
+            self._inside_any.add(name)
+            return _Operand(lambda columns: (columns[name].flat, True), feature.type, classes)
+        if not is_single(feature):
+            raise self._fault(
+                node, f"{name!r} can have several values; use any(...), contains(...) or len(...)"
+            )
+        return _Operand(lambda columns: columns[name].single(), feature.type, classes)
+
+    def _literal(self, node: Node, other: _Operand) -> _Operand:
+        value = self._constant(node, other)
+        # NumPy would make bytes a fixed-width string, and drop its trailing zeros.
+        held = object_array([value], 1) if isinstance(value, bytes) else value
+        return _Operand(lambda _: (held, True), other.type)
+
+    def _constant(self, node: Node, other: _Operand) -> Any:
+        """A literal, as the values that it is compared with would hold it."""
+        value = node.value
+        if node.kind != "literal":
+            raise self._fault(node, "expected a number or a quoted string")
+        if isinstance(value, bytes) and other.type == "int64" and other.class_names:
+            if (name := value.decode(errors="replace")) not in other.class_names:
+                raise self._fault(node, unknown_name("class", name, other.class_names))
+            return other.class_names.index(name)
+        if other.type and isinstance(value, bytes) != (other.type == "bytes"):
+            needed = "a quoted string" if other.type == "bytes" else "a number"
+            raise self._fault(node, f"expected {needed}, to compare with {other.type} values")
+        if other.type == "float32":
+            return np.float32(value) if abs(value) < 3.4e38 else np.float64(value)
+        return int(value) if other.type == "int64" and _is_int64(value) else value
+
+    def _arguments(self, call: Node) -> tuple[Node, ...]:
+        if call.value not in _USAGE:
+            raise self._fault(call, unknown_name("function", call.value, _USAGE))
+        if len(call.parts) != 1 + (call.value == "contains"):
+            raise self._fault(call, f"write it as {_USAGE[call.value]}")
+        return call.parts
+
+    def _whole_feature(self, call: Node) -> Feature:
+        if self._inside_any is not None:
+            raise self._fault(
+                call, f"{call.value}() describes a whole record; move it out of any()"
+            )
+        return self._feature(call.parts[0])
+
+    def _feature(self, node: Node) -> Feature:
+        if node.kind == "call" and node.value in _USAGE:
+            raise self._fault(node, f"this cannot be used here; write it as {_USAGE[node.value]}")
+        if node.kind != "name":
+            raise self._fault(node, "expected a feature's name")
+        if node.value not in self._schema:
+            problem = unknown_name("feature", node.value, self._schema)
+            raise fault(self._text, node.at, problem, "unknown_feature")
+        return self._features.setdefault(node.value, self._schema[node.value])
+
+    def _fault(self, node: Node, problem: str) -> RequestError:
+        return fault(self._text, node.at, problem)
+
+
+def _is_int64(number: float) -> bool:
+    return math.isfinite(number) and number == int(number) and -MAX_INT64 - 1 <= number <= MAX_INT64

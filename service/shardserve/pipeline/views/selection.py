@@ -1,0 +1,96 @@
+"""Maps from a view's positions to records. Only an index list stores a number for each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardserve_client.columns import offsets_of
+
+from ..order import permute
+
+Numbers = NDArray[np.int64]
+
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_SET_BITS = np.argsort(1 - _BITS, axis=1, kind="stable")
+"""For each byte, where its first, second, ... set bit is."""
+
+
+class Selection:
+    """`count` records, in order."""
+
+    count: int
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def records(self, positions: Numbers) -> Numbers:
+        """The record numbers at those positions, each of which must be below `count`."""
+        raise NotImplementedError
+
+
+@dataclass
+class Everything(Selection):
+    count: int
+
+    def records(self, positions: Numbers) -> Numbers:
+        return positions
+
+
+class Sliced(Selection):
+    def __init__(self, parent: Selection, part: slice) -> None:
+        self._parent = parent
+        self._range = range(parent.count)[part]
+        self.count = len(self._range)
+
+    def records(self, positions: Numbers) -> Numbers:
+        return self._parent.records(self._range.start + positions * self._range.step)
+
+
+class Scrambled(Selection):
+    def __init__(self, parent: Selection, seed: int, purpose: str) -> None:
+        self._parent, self._seed, self._purpose = parent, seed, purpose
+        self.count = parent.count
+
+    def records(self, positions: Numbers) -> Numbers:
+        return self._parent.records(permute(positions, self.count, self._seed, self._purpose))
+
+
+class Listed(Selection):
+    def __init__(self, records: Numbers) -> None:
+        self._records = records
+        self.count = len(records)
+
+    @property
+    def nbytes(self) -> int:
+        return self._records.nbytes
+
+    def records(self, positions: Numbers) -> Numbers:
+        return self._records[positions]
+
+
+class Filtered(Selection):
+    """A bit for each of the parent's positions, lowest first, and a running count of them."""
+
+    def __init__(self, parent: Selection, bits: NDArray[np.uint8]) -> None:
+        self._parent = parent
+        self._words = np.pad(bits, (0, -len(bits) % 8)).view("<u8")
+        self._before = offsets_of(np.bitwise_count(self._words))
+        self.count = int(self._before[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self._words.nbytes + self._before.nbytes
+
+    def records(self, positions: Numbers) -> Numbers:
+        which = np.searchsorted(self._before, positions, "right") - 1
+        words, rank = self._words[which], (positions - self._before[which]).astype(np.uint8)
+        shift = np.zeros(len(words), np.uint8)
+        for width in (32, 16, 8):  # Halve the word until one byte holds the wanted bit.
+            below = np.bitwise_count(words >> shift & np.uint64((1 << width) - 1))
+            is_above = rank >= below
+            rank -= below * is_above
+            shift += is_above * np.uint8(width)
+        byte = (words >> shift).astype(np.uint8)
+        return self._parent.records(which * 64 + shift + _SET_BITS[byte, rank])

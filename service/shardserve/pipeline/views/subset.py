@@ -1,0 +1,143 @@
+"""Applying ops. Samples and splits are promises to users, so their choices may never change."""
+
+import hashlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Self, TypeVar
+
+import numpy as np
+
+from shardserve_client.columns import Column, Layout
+from shardserve_client.errors import RecordIndexError, RequestError
+from shardserve_client.schema import find_feature
+
+from ..memo import Memo
+from ..order import permute
+from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
+from .predicate import Mask, Predicate
+from .selection import Everything, Filtered, Listed, Scrambled, Selection, Sliced
+from .tables import RenamedTable, Table
+from .values import Values, layout_of
+
+T = TypeVar("T")
+
+_SCAN_THREADS = min(os.cpu_count() or 1, 8)
+_selections: Memo[Selection] = Memo(1 << 30)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a table's records. Subsets with one `key` are the same."""
+
+    table: Table
+    selection: Selection
+    key: str
+
+    @classmethod
+    def whole(cls, table: Table) -> Self:
+        return cls(table, Everything(table.records), table.key)
+
+    def apply(self, ops: Sequence[Op], wait: float | None = None) -> "Subset":
+        subset, began = self, time.monotonic()
+        for op in ops:
+            table, selection = subset.table, subset.selection
+            key = hashlib.sha256(f"{subset.key} {op!a}".encode()).hexdigest()
+            if isinstance(op, Rename):
+                table = RenamedTable(table, op.names)
+            elif isinstance(op, Slice):
+                selection = subset._slice(op)
+            elif isinstance(op, Split) and op.by is None:
+                start, stop = _bounds(op, selection.count)
+                selection = Sliced(Scrambled(selection, op.seed, "split"), slice(start, stop))
+            else:
+                left = wait and max(wait - (time.monotonic() - began), wait / 10)
+                selection = _selections.get(key, partial(subset._compute, op), left)
+            subset = Subset(table, selection, key)
+        return subset
+
+    def _compute(self, op: Where | Sample | Split | Indices) -> Selection:
+        if isinstance(op, Indices):
+            return self._list(op)
+        if isinstance(op, Sample):
+            masks = self._sample(op)
+        else:
+            masks = self._matches(op.expression) if isinstance(op, Where) else self._groups(op)
+        bits = [np.packbits(mask, bitorder="little") for mask in masks]
+        return Filtered(self.selection, np.concatenate([np.empty(0, np.uint8), *bits]))
+
+    def _slice(self, op: Slice) -> Selection:
+        if op.step == 0:
+            raise RequestError("A slice's step cannot be zero.")
+        limit = self.selection.count + 1  # Any longer step gives the same, and could overflow.
+        step = op.step and max(-limit, min(op.step, limit))
+        return Sliced(self.selection, slice(op.start, op.stop, step))
+
+    def _list(self, op: Indices) -> Selection:
+        positions, count = np.array(op.indices, np.int64), self.selection.count
+        for wrong in positions[(positions < -count) | (positions >= count)][:1]:
+            raise RecordIndexError(f"There is no record {wrong}: the dataset has {count:,}.")
+        return Listed(self.selection.records(positions % max(count, 1)))
+
+    def _matches(self, expression: str) -> Iterator[Mask]:
+        predicate = Predicate(expression, self.table.schema)
+        return self._scan(predicate.layouts, predicate)
+
+    def _groups(self, op: Split) -> Iterator[Mask]:
+        feature = find_feature(self.table.schema, str(op.by))
+        start, stop = _bounds(op, 1 << 53)
+
+        def is_in_part(columns: Sequence[Column]) -> Mask:
+            points = Values(feature, columns[0]).hashes(op.seed) >> np.uint64(11)
+            return (points >= start) & (points < stop)
+
+        return self._scan([layout_of(feature)], is_in_part)
+
+    def _sample(self, op: Sample) -> Iterator[Mask]:
+        """Exactly the fraction: those candidates that a permutation of them puts first."""
+        count, size = self.selection.count, 1 << 16
+        if op.among is None:
+            total = count
+            masks = (np.ones(min(size, count - at), bool) for at in range(0, count, size))
+        else:
+            packed = [(np.packbits(mask), len(mask)) for mask in self._matches(op.among)]
+            total = sum(int(np.bitwise_count(bits).sum()) for bits, _ in packed)
+            masks = (np.unpackbits(bits, count=n).view(bool) for bits, n in packed)
+        seen, kept = 0, round(op.fraction * total)
+        # Naming the total keeps a sample of a sample from depending on the first one's choices.
+        for candidates in masks:
+            ranks = np.arange(seen, seen := seen + int(candidates.sum()))
+            mask = ~candidates
+            mask[candidates] = permute(ranks, total, op.seed, f"sample {total}") < kept
+            yield mask
+
+    def _scan(self, layouts: Sequence[Layout], work: Callable[[list[Column]], T]) -> Iterator[T]:
+        """`work` on the columns of every record, a run at a time, in order."""
+        read, size = self.table.reader(layouts), self.table.rows_at_once()
+        selection = self.selection
+
+        def run(start: int) -> T:
+            positions = np.arange(start, min(start + size, selection.count))
+            return work(read(selection.records(positions)))
+
+        pending: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(_SCAN_THREADS, "shardserve-scan") as pool:
+            for start in range(0, selection.count, size):
+                pending.append(pool.submit(run, start))
+                if len(pending) > _SCAN_THREADS:
+                    yield pending.popleft().result()
+            yield from map(Future.result, pending)
+
+
+def _bounds(op: Split, size: int) -> tuple[int, int]:
+    """Where the part begins and ends, of `size` in all."""
+    weights = [Fraction(str(weight)) for weight in op.weights]
+    start, stop = (
+        round(size * sum(weights[:n], Fraction()) / sum(weights)) for n in (op.part, op.part + 1)
+    )
+    return start, stop

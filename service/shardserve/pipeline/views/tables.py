@@ -1,0 +1,68 @@
+"""Tables: numbered records whose columns can be read, under the names that a view gives them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardserve.catalog.snapshot import Snapshot
+from shardserve_client.columns import Column, Layout
+from shardserve_client.reshaping import rename_preset, rename_schema
+from shardserve_client.schema import Schema, find_feature
+from shardserve_client.specs import Spec
+
+from .selection import Numbers
+
+Read = Callable[[Numbers], list[Column]]
+
+
+class Table:
+    """The records of `snapshots`, numbered on from one to the next."""
+
+    key: str
+    """Equal for tables that read alike."""
+    schema: Schema
+    preset: Mapping[str, Spec]
+    snapshots: Sequence[Snapshot]
+
+    def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        raise NotImplementedError
+
+    @property
+    def records(self) -> int:
+        return sum(snapshot.records for snapshot in self.snapshots)
+
+    def rows_at_once(self) -> int:
+        """How many records a scan should read in one call: a multiple of 8."""
+        shards = (shard for snapshot in self.snapshots for shard in snapshot.shards)
+        largest = max((shard.summary.record_sizes[1] for shard in shards), default=0)
+        return 8 * int(np.clip((8 << 20) // max(largest, 1), 1, 1024))
+
+
+class StoredTable(Table):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.schema, self.preset, self.snapshots = snapshot.schema, snapshot.preset, [snapshot]
+        # Sibling splits and sidecars shape the schema, and with it what an expression means.
+        self.key = f"{snapshot.fingerprint} {hash(repr(snapshot.schema))}"
+
+    def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        return self.snapshots[0].columns(layouts, compact).read
+
+
+class RenamedTable(Table):
+    def __init__(self, table: Table, names: Mapping[str, str | None]) -> None:
+        self._table = table
+        self._old_names = {new: old for old, new in names.items()}
+        self.key = f"{table.key} {dict(names)}"
+        self.schema = rename_schema(table.schema, names)
+        self.preset = rename_preset(table.preset, names)
+        self.snapshots = table.snapshots
+
+    def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        return self._table.reader([self._as_stored(layout) for layout in layouts], compact)
+
+    def _as_stored(self, layout: Layout) -> Layout:
+        if layout.key is None:
+            return layout
+        find_feature(self.schema, layout.key)
+        return replace(layout, key=self._old_names.get(layout.key, layout.key))
