@@ -1,5 +1,6 @@
 """From the paths that a user gives to named lists of shards."""
 
+import contextlib
 import glob
 import json
 import os
@@ -166,9 +167,10 @@ def _joined(name: str, shards: list[ShardFile]) -> Found:
 
 
 def _declared_splits(folder: Path) -> list[str]:
-    """Those of a TFDS folder, which may have any names."""
-    try:
-        splits = json.loads((folder / "dataset_info.json").read_bytes())["splits"]
-        return [str(split["name"]) for split in splits if split["name"]]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return []
+    """Those that a TFDS folder or our own writer lists, which may have any names."""
+    names = []
+    for sidecar in ("dataset_info.json", "shardserve.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            splits = json.loads((folder / sidecar).read_bytes())["splits"]
+            names += [str(split["name"]) for split in splits if split["name"]]
+    return names

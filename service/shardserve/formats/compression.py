@@ -58,9 +58,7 @@ def inflate(
         fault = str(error)
     except zlib.error as error:
         reason = str(error).rpartition(": ")[2]
-        fault = (
-            f"the {compression} stream is corrupt near byte {file.tell()} of the file ({reason})"
-        )
+        fault = f"the {compression} stream is corrupt near its byte {file.tell()} ({reason})"
     if pending:
         yield bytes(pending)
     if fault:

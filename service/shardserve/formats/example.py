@@ -5,7 +5,7 @@ or protobuf does. Keys are bytes, maps are lists of entries, and each Feature st
 until it is asked for, so that garbage in one does not spoil the others.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,7 +41,6 @@ def _message(name: str, *fields: tuple[str, str]) -> Any:
 _Record = _message("Record", ("context", "bytes"), ("feature_lists", "bytes"))
 _Entry = _message("Entry", ("key", "bytes"), ("value", "bytes"))
 _Fields = _message("Fields")
-_Feature = _message("Feature", *((type, "bytes") for type in VALUE_TYPES))
 _Items = _message("Items", ("value", "bytes"))
 _LISTS = (_Items, _message("Floats", ("value", "float")), _message("Ints", ("value", "int64")))
 
@@ -102,15 +101,6 @@ def read_feature(parts: Sequence[bytes]) -> Values:
 
 def read_steps(parts: Sequence[bytes]) -> list[Values]:
     return [read_feature([step]) for part in parts for step in _parse(_Items, part).value]
-
-
-def serialize_example(features: Mapping[str, tuple[ValueType, Iterable[Any]]]) -> bytes:
-    entries = []
-    for name, (type, items) in features.items():
-        serialized = _LISTS[VALUE_TYPES.index(type)](value=items).SerializeToString()
-        feature = _Feature(**{type: [serialized]}).SerializeToString()
-        entries.append(_Entry(key=[name.encode()], value=[feature]).SerializeToString())
-    return bytes(_Record(context=[_Items(value=entries).SerializeToString()]).SerializeToString())
 
 
 def _read_list(kind: int, serialized: bytes) -> Any:
