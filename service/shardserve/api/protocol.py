@@ -9,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shardserve_client.wire import Piece
 
+_DRAIN_SECONDS = 1.0
 _EXTENSION = "shardserve.transport"
 _FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
 
@@ -20,6 +21,11 @@ class Protocol(HttpToolsProtocol):
         super().on_message_begin()
         scope = cast(dict[str, Any], self.scope)
         scope.setdefault("extensions", {})[_EXTENSION] = {"transport": self.transport}
+
+    def shutdown(self) -> None:
+        """Streams are dropped rather than waited for: their clients resume."""
+        super().shutdown()
+        self.loop.call_later(_DRAIN_SECONDS, self.transport.abort)
 
 
 class Body:

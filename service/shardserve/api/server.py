@@ -1,6 +1,5 @@
 """Running the app under uvicorn."""
 
-import asyncio
 import errno
 import os
 import socket
@@ -17,8 +16,6 @@ from shardserve_client.errors import RequestError
 
 from .app import create_app
 from .protocol import Protocol
-
-_DRAIN_SECONDS = 1.0
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -50,12 +47,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._app.state.workshop.is_closing = True
-        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
-
-    def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
 
 
 def run(catalog: Catalog, listener: socket.socket) -> None:
