@@ -19,7 +19,7 @@ def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Sp
     hints = _agreed_hints(shards, schema)
     features = (replace(f, class_names=hints.class_names.get(f.name)) for f in schema.values())
     schema = Schema(schema.kind, features, schema.truncated)
-    specs, covered = {}, set()
+    specs, covered = {}, set(hints.hidden)
     for name, spec in hints.specs.items():
         try:
             covered |= {layout.key for layout in bind(name, spec, schema).layouts[:1]}

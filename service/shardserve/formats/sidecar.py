@@ -50,4 +50,4 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
         raise SidecarError(f"{path.name} cannot be read ({error!r}).") from None
     # A sparse feature may be in none of one split's records.
     held = {name: spec for name, spec in specs.items() if (spec.key or name) in schema}
-    return Hints(held, class_names)
+    return Hints(specs=held, class_names=class_names)
