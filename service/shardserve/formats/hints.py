@@ -13,7 +13,7 @@ class SidecarError(Exception):
 class Hints:
     specs: dict[str, Spec] = field(default_factory=dict)
     """By output name. Each replaces the inferred specs of the features that it reads."""
-    hidden: set[str] = field(default_factory=set)
-    """Features that only describe others, and so are left out of the default specs."""
     class_names: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    hidden: set[str] = field(default_factory=set)
+    """Features that only describe others, and so are left out of the default specs."""
