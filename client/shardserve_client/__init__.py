@@ -13,6 +13,7 @@ from .errors import (
     ShardserveError,
     UnavailableError,
 )
+from .mixing import mix
 from .ragged import Ragged
 from .schema import Feature, Schema
 from .specs import Fixed, Padded, Raw, Record, Spec, Text, VarLen
@@ -43,4 +44,5 @@ __all__ = [
     "UnavailableError",
     "VarLen",
     "__version__",
+    "mix",
 ]

@@ -1,13 +1,15 @@
 """The client for asyncio. It shares the background reader, so the event loop never parses."""
 
 import asyncio
+import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from typing import Any, Self
 
 from .batch import Batch
 from .client import Client
-from .dataset import Dataset
+from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .schema import Schema
 from .specs import Spec
@@ -20,14 +22,28 @@ _PATIENCE = 0.25
 class AsyncStream:
     """`Stream`, for `async for`. Cancelling a wait loses no batch."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, dataset: Dataset, open_stream: Callable[[], Stream]) -> None:
+        self._dataset = dataset
+        self._open = open_stream
+        self._opened = None if dataset._count is None else open_stream()
+
+    @property
+    def _stream(self) -> Stream:
+        if self._opened is None:
+            self._opened = self._open()
+        return self._opened
+
+    @property
+    def error_count(self) -> int:
+        return self._stream.error_count
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Batch:
         await asyncio.sleep(0)  # Other tasks get a turn even when batches are always ready.
+        if self._opened is None:
+            await asyncio.to_thread(len, self._dataset)
         while (prefetcher := self._stream._start()) and not prefetcher.wait(0):
             await asyncio.to_thread(prefetcher.wait, _PATIENCE)
         if (batch := next(self._stream, None)) is None:
@@ -46,6 +62,11 @@ class AsyncStream:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    def map(self, function: Callable[[Batch], Any], workers: int = 1) -> Self:
+        """As `Stream.map`: `function` is an ordinary one, and runs on threads."""
+        self._stream.map(function, workers)
+        return self
+
     def state_dict(self) -> dict[str, Any]:
         return self._stream.state_dict()
 
@@ -53,16 +74,25 @@ class AsyncStream:
         self._stream.load_state_dict(state)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._stream.close)
+        await asyncio.to_thread(lambda: self._stream.close())
 
     aclose = close
 
 
 class AsyncDataset:
-    """`Dataset`, whose `ds[i]` is awaited and whose batches come by `async for`."""
+    """`Dataset`, whose `ds[i]` is awaited and whose batches come by `async for`.
+
+    Making a view asks the server nothing. Await it to learn its size, or its errors, without
+    blocking the event loop as `len` would.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+        self._dataset = copy.copy(dataset)
+        self._dataset._defers_counting = True
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from asyncio.to_thread(len, self._dataset).__await__()
+        return self
 
     @property
     def name(self) -> str:
@@ -76,23 +106,51 @@ class AsyncDataset:
     def schema(self) -> Schema:
         return self._dataset.schema
 
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        return self._dataset.class_names
+
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __repr__(self) -> str:
         return repr(self._dataset).replace("<", "<Async", 1)
 
-    async def __getitem__(self, index: int) -> dict[str, Any]:
-        return await asyncio.to_thread(self._dataset.__getitem__, index)
+    def __getitem__(self, index: Any) -> Any:
+        """A record, to be awaited; or a view."""
+        if is_one_index(index):
+            return asyncio.to_thread(self._dataset.__getitem__, index)
+        return AsyncDataset(self._dataset[index])
 
     __iter__ = None  # Python would otherwise count up through __getitem__ for ever.
+
+    def where(self, expression: str) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.where(expression))
+
+    def sample(self, fraction: float, among: str | None = None, seed: int = 0) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.sample(fraction, among, seed))
+
+    def split(
+        self, fractions: Mapping[str, float], seed: int = 0, by: str | None = None
+    ) -> dict[str, "AsyncDataset"]:
+        parts = self._dataset.split(fractions, seed, by)
+        return {name: AsyncDataset(part) for name, part in parts.items()}
+
+    def skip(self, count: int) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.skip(count))
+
+    def take(self, count: int) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.take(count))
+
+    def rename(self, names: Mapping[str, str | None]) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.rename(names))
 
     def specs(self) -> dict[str, Spec]:
         return self._dataset.specs()
 
     def batches(self, *arguments: Any, **options: Any) -> AsyncStream:
         """Takes what `Dataset.batches` takes."""
-        return AsyncStream(self._dataset.batches(*arguments, **options))
+        return AsyncStream(self._dataset, partial(self._dataset.batches, *arguments, **options))
 
 
 class AsyncClient:

@@ -1,7 +1,7 @@
 """A batch, and how a frame becomes one."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from . import wire
 from .errors import DataError, RowError
 from .schema import Schema
 from .specs import Output, Spec, bind
+
+SOURCES = ":sources"
+DATASETS = ":datasets"
 
 
 class Batch(dict[str, Any]):
@@ -30,17 +33,32 @@ class Batch(dict[str, Any]):
     epoch: int
     state: dict[str, Any]
     """Resumes from just after this batch."""
+    sources: NDArray[np.int64] | None
+    """For a mix, which of its sources each row is from; -1 on padding rows."""
+    segment_ids: dict[str, NDArray[np.int64]]
+    """For packed features, which of its row's records each item is from: 1, 2, ...; or else 0."""
+    positions: dict[str, NDArray[np.int64]]
+    """For packed features, each item's place in its own record."""
+
+    def with_features(self, features: Mapping[str, Any]) -> Self:
+        """A batch of other features, with this one's mask, indices, state and the rest."""
+        batch = type(self)(features)
+        batch.__dict__.update(self.__dict__)
+        return batch
+
+    def __copy__(self) -> Self:
+        return self.with_features(self)
 
 
 class BatchBuilder:
-    """Applies specs to the columns of each frame."""
+    """Applies specs to the columns of each frame. A locator names the records of one dataset."""
 
     def __init__(
-        self, specs: Mapping[str, Spec], schema: Schema, locate: Callable[[int], str]
+        self, specs: Mapping[str, Spec], schema: Schema, *locators: Callable[[int], str]
     ) -> None:
         self.specs = specs
         self.bindings = {name: bind(name, spec, schema) for name, spec in specs.items()}
-        self._locate = locate
+        self._locators = locators
         self._names = {
             name: [wire.tensor_names(name, n) for n in range(b.decoded_columns or len(b.layouts))]
             for name, b in self.bindings.items()
@@ -53,7 +71,10 @@ class BatchBuilder:
         batch.indices = np.where(batch.mask, records, -1)
         batch.epoch = int(frame.metadata["epoch"])
         batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
-        for name, output in self._outputs(frame, records).items():
+        batch.segment_ids, batch.positions = {}, {}
+        sources = frame.tensors.get(SOURCES)
+        batch.sources = None if sources is None else np.where(batch.mask, sources, -1)
+        for name, output in self._outputs(frame).items():
             batch[name] = output.value
             if output.lengths is not None:
                 batch.lengths[name] = output.lengths
@@ -64,10 +85,10 @@ class BatchBuilder:
             for error in output.errors:
                 if batch.mask[error.row]:
                     batch.mask[error.row] = False
-                    batch.errors[error.row] = self._explain(name, error, records)
+                    batch.errors[error.row] = self._explain(name, error, frame)
         return batch
 
-    def _outputs(self, frame: wire.Frame, records: NDArray[np.int64]) -> dict[str, Output]:
+    def _outputs(self, frame: wire.Frame) -> dict[str, Output]:
         outputs, tensors = {}, frame.tensors
         try:
             for name, binding in self.bindings.items():
@@ -78,9 +99,11 @@ class BatchBuilder:
                 if binding.finish:
                     outputs[name] = binding.finish(outputs[name], outputs)
         except RowError as error:
-            raise DataError(self._explain(name, error, records), "bad_feature") from None
+            raise DataError(self._explain(name, error, frame), "bad_feature") from None
         return outputs
 
-    def _explain(self, name: str, error: RowError, records: NDArray[np.int64]) -> str:
+    def _explain(self, name: str, error: RowError, frame: wire.Frame) -> str:
         key = self.bindings[name].layouts[0].key or name
-        return f"{self._locate(int(records[error.row]))}: {key!r} {error.problem}."
+        datasets = frame.tensors.get(DATASETS)
+        locate = self._locators[0 if datasets is None else datasets[error.row]]
+        return f"{locate(int(frame.tensors[wire.INDICES][error.row]))}: {key!r} {error.problem}."

@@ -1,12 +1,16 @@
 """Requests to one server, with its errors turned into ours."""
 
 import contextlib
+import json
+import math
 import os
 import socket
 import ssl
+import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
 
@@ -17,6 +21,7 @@ from .errors import RequestError, ShardserveError, UnavailableError, from_proble
 from .transport import DirectTransport, body_reader
 
 _CONNECT_SECONDS = 5.0
+_MAX_RETRY_AFTER = 600.0
 _BUSY = (429, 502, 503, 504)
 
 
@@ -51,9 +56,16 @@ class Connection:
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.address,)
 
-    def get(self, path: str, **query: Any) -> Any:
-        given = {name: value for name, value in query.items() if value is not None}
-        response = self._pool(direct=False).get(path, params=given)
+    def ask(self, path: str, body: Any = None, patience: float = math.inf, **query: Any) -> Any:
+        """Get JSON; or with a body, post it. `patience` shortens the timeout."""
+        response = self._pool(direct=False).request(
+            "GET" if body is None else "POST",
+            path,
+            params={name: value for name, value in query.items() if value is not None},
+            content=None if body is None else json.dumps(body),
+            headers=None if body is None else {"Content-Type": "application/json"},
+            timeout=_timeouts(min(self.address.timeout, patience)),
+        )
         self._raise_for_status(response)
         try:
             return response.json()
@@ -89,10 +101,12 @@ class Connection:
         key = (os.getpid(), direct)
         if key not in self._pools:
             url, token, timeout = self.address.url, self.address.token, self.address.timeout
+            # A server that needs long for a filter says so, rather than let the request time out.
+            headers = {"Prefer": f"wait={min(timeout / 4, 1):.3f}".removesuffix(".000")}
             pool = httpx.Client(
                 base_url=url,
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+                headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
+                timeout=_timeouts(timeout),
                 verify=_tls_context(),
                 transport=DirectTransport(_tls_context) if direct else None,
             )
@@ -109,8 +123,7 @@ class Connection:
             error = self._stranger(response)
         if response.status_code in _BUSY:
             error = Busy(str(error), error.code if error.status in _BUSY else None)
-            with contextlib.suppress(ValueError):
-                error.retry_after = float(response.headers.get("Retry-After", 0))
+            error.retry_after = _seconds_until(response.headers.get("Retry-After", "0"))
         raise error
 
     def _stranger(self, response: httpx.Response) -> ShardserveError:
@@ -120,6 +133,19 @@ class Connection:
             "Shardserve answers. Is the URL right?",
             "unexpected_response",
         )
+
+
+def _timeouts(seconds: float) -> httpx.Timeout:
+    return httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds a number of seconds, or a date."""
+    with contextlib.suppress(ValueError):
+        return min(_MAX_RETRY_AFTER, float(retry_after))
+    with contextlib.suppress(ValueError):
+        return min(_MAX_RETRY_AFTER, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0
 
 
 @cache

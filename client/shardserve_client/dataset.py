@@ -1,16 +1,22 @@
 """A dataset, pinned to one snapshot of its records."""
 
+import copy
 import operator
 import os
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Self, SupportsIndex, overload
 
-from .arguments import MAX_INT64, one_of, whole_number
+from . import views
+from .arguments import one_of, whole_number
 from .batch import BatchBuilder
+from .columns import Array
 from .errors import RecordIndexError, RequestError
-from .schedule import Last, Schedule
-from .schema import Schema
+from .packing import Pack, PackedBuilder
+from .reshaping import rename_preset, rename_schema
+from .schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
+from .schema import Schema, find_feature
 from .source import PLAN_VERSION, Description, Plan, Source
 from .specs import Features, Spec, choose_specs, spec_to_json
 from .stream import Stream
@@ -19,11 +25,17 @@ PREFETCH_BYTES = 64 << 20
 
 
 class Dataset:
-    """Get one from `Client.dataset` or `shardserve.open`."""
+    """Get one from `Client.dataset` or `shardserve.open`. Its views are datasets too."""
+
+    _defers_counting = False
+    """Whether a new view leaves its size, and so its errors, until they are needed."""
 
     def __init__(self, source: Source, description: Description) -> None:
         self._source = source
         self._description = description
+        self._stored: tuple[Description, ...] = (description,)
+        self._view: views.View = {"dataset": self.name, "fingerprint": self.fingerprint}
+        self._count: int | None = description.records
 
     @property
     def name(self) -> str:
@@ -31,7 +43,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of every record's length and checksum."""
+        """A hash of every record's length and checksum. A view has that of its stored data."""
         return self._description.fingerprint
 
     @property
@@ -44,13 +56,25 @@ class Dataset:
         return {name: list(f.class_names) for name, f in self.schema.items() if f.class_names}
 
     def __len__(self) -> int:
-        return self._description.records
+        if self._count is None:
+            self._count = self._source.count(self._view)
+        return self._count
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {len(self):,} records, {len(self.schema):,} features>"
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """One record, each feature as its row of a batch would be."""
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> Self: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        """One record, each feature as its row of a batch would be; or a view of several."""
+        if isinstance(index, slice):
+            return self._extend(views.slice_op(index))
+        if not is_one_index(index):
+            return self._extend(views.indices_op(index))
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise RecordIndexError(f"There is no record {number}: {self.name!r} has {len(self):,}.")
@@ -60,6 +84,55 @@ class Dataset:
         (frame,) = self._source.frames(plan)
         return {name: value[0] for name, value in builder.build(frame).items()}
 
+    def where(self, expression: str) -> Self:
+        """The records that match, such as `"label == 1 and len(input_ids) <= 512"`."""
+        return self._extend({"op": "where", "expression": views.text("The expression", expression)})
+
+    def sample(self, fraction: float, among: str | None = None, seed: int = 0) -> Self:
+        """That fraction of the records; or of those that match `among`, and all the others."""
+        op = {"op": "sample", "fraction": views.amount("fraction", fraction, 1)}
+        if among is not None:
+            op["among"] = views.text("among", among)
+        return self._extend({**op, "seed": views.seed_number(seed)})
+
+    def split(
+        self, fractions: Mapping[str, float], seed: int = 0, by: str | None = None
+    ) -> dict[str, Self]:
+        """Disjoint parts that cover the dataset, by name.
+
+        Records that agree on the feature `by` stay together, and stay put when data is added.
+        """
+        if not isinstance(fractions, Mapping):
+            raise RequestError(f"split takes a dict of names and fractions, not {fractions!r:.80}.")
+        weights = views.weights(fractions.values())
+        if sum(weights) < 0.98:
+            raise RequestError(
+                f"The fractions add up to {sum(weights):g}; name a part for the rest."
+            )
+        op = {"op": "split", "weights": weights, "seed": views.seed_number(seed)}
+        if by is not None:
+            op["by"] = find_feature(self.schema, views.text("by", by)).name
+        return {name: self._extend({**op, "part": part}) for part, name in enumerate(fractions)}
+
+    def skip(self, count: int) -> Self:
+        return self[whole_number("count", count) :]
+
+    def take(self, count: int) -> Self:
+        return self[: whole_number("count", count)]
+
+    def rename(self, names: Mapping[str, str | None]) -> Self:
+        """Features under new names, given by their old ones. None drops a feature."""
+        if not isinstance(names, Mapping):
+            raise RequestError(f"rename takes a dict of old and new names, not {names!r:.80}.")
+        names = {
+            old: None if new is None else views.text("A name", new) for old, new in names.items()
+        }
+        schema = rename_schema(self.schema, names)
+        preset = rename_preset(self._description.preset, names)
+        description = replace(self._description, schema=schema, preset=preset)
+        view = views.extend(self._view, {"op": "rename", "names": names})
+        return self._derive(view, _description=description, _count=self._count)
+
     def specs(self) -> dict[str, Spec]:
         """The specs that `batches` uses when given no features."""
         return choose_specs(None, self.schema, self._description.preset)
@@ -68,7 +141,7 @@ class Dataset:
         self,
         batch_size: int,
         features: Features = None,
-        shuffle: bool = True,
+        shuffle: bool | Literal["blocks"] = True,
         seed: int = 0,
         epoch: int = 0,
         epochs: int | None = 1,
@@ -76,6 +149,9 @@ class Dataset:
         world_size: int = 1,
         last: Last = "short",
         *,
+        bucket_by: str | None = None,
+        pack: Pack | None = None,
+        block_size: int = BLOCK_SIZE,
         prefetch_bytes: int = PREFETCH_BYTES,
     ) -> Stream:
         """Stream `epochs` epochs from `epoch` on, or endlessly if that is None.
@@ -84,7 +160,13 @@ class Dataset:
         `batch_size` records to each of `world_size` ranks, and `last` says what becomes of an
         epoch's tail: it is dealt evenly ("short"), dealt and padded ("pad"), left out ("drop"),
         or completed from the next epoch ("wrap").
+
+        `shuffle="blocks"` reads runs of `block_size` records. `bucket_by` names a feature whose
+        length should be similar throughout a step. `pack` is the length of rows that are filled
+        with several records each, or a dict of such lengths by feature.
         """
+        if not len(self) and (what := views.summary(self._view)):
+            raise RequestError(f"This view of {self.name!r} has no records: {what}.", "no_steps")
         epoch = whole_number("epoch", epoch)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         schedule = Schedule(
@@ -94,29 +176,52 @@ class Dataset:
             last,
             None if epochs is None else epoch + epochs,
         )
-        builder = self._builder(features)
+        builder = self._builder(features, pack)
         plan = self._plan(
             builder,
             batch_size=schedule.batch_size,
-            shuffle=one_of("shuffle", shuffle, True, False),
-            seed=whole_number("seed", seed, -MAX_INT64 - 1, 2 * MAX_INT64 + 1),
+            shuffle=one_of("shuffle", shuffle, True, False, "blocks"),
+            seed=views.seed_number(seed),
             epoch=epoch,
             epochs=epochs,
             rank=_choose_rank(rank, schedule.world_size),
             world_size=schedule.world_size,
             last=last,
         )
+        if shuffle == "blocks":
+            plan["block_size"] = whole_number("block_size", block_size, 1, MAX_BATCH_SIZE)
+        if isinstance(builder, PackedBuilder):
+            plan["pack"] = builder.pack
+        if bucket_by is not None:
+            if pack is not None:
+                raise RequestError("pack leaves no padding for bucket_by to save; give only one.")
+            if views.text("bucket_by", bucket_by) not in builder.specs:
+                find_feature(self.schema, bucket_by)
+            plan["bucket_by"] = bucket_by
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
-        return Stream(self._source, plan, schedule, builder, self.fingerprint, prefetch_bytes)
+        return Stream(self._source, plan, schedule, builder, prefetch_bytes)
 
-    def _builder(self, features: Features) -> BatchBuilder:
+    def _extend(self, op: Mapping[str, Any]) -> Self:
+        return self._derive(views.extend(self._view, op))
+
+    def _derive(self, view: views.View, **changes: Any) -> Self:
+        derived = copy.copy(self)
+        vars(derived).update({"_view": view, "_count": None, **changes})
+        if not derived._defers_counting:
+            len(derived)
+        return derived
+
+    def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
         specs = choose_specs(features, self.schema, self._description.preset)
-        return BatchBuilder(specs, self.schema, partial(self._source.locate, self._description))
+        locators = [partial(self._source.locate, stored) for stored in self._stored]
+        if pack is None:
+            return BatchBuilder(specs, self.schema, *locators)
+        return PackedBuilder(pack, specs, self.schema, *locators)
 
     def _plan(self, builder: BatchBuilder, **order: Any) -> Plan:
         return {
             "version": PLAN_VERSION,
-            "view": {"dataset": self.name, "fingerprint": self.fingerprint},
+            "view": self._view,
             "features": {name: spec_to_json(spec) for name, spec in builder.specs.items()},
             "layouts": {
                 name: [asdict(layout) for layout in binding.layouts]
@@ -125,6 +230,11 @@ class Dataset:
             "compact": True,
             **order,
         }
+
+
+def is_one_index(index: Any) -> bool:
+    """Arrays and tensors can act as whole numbers too, but only those without axes are."""
+    return isinstance(index, SupportsIndex) and not getattr(index, "ndim", 0)
 
 
 def _choose_rank(rank: int | None, world_size: int) -> int:

@@ -3,11 +3,15 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
 
 from .batch import Batch
 from .columns import reuse_freed_memory
+from .mapping import Mapper, Stage
 from .source import Frames
+from .state import Bookmark
 from .wire import Frame
 
 _OBJECT_BYTES = 40
@@ -17,13 +21,20 @@ _FEATURE_BYTES = 500
 class Prefetcher:
     """Holds at most `max_bytes`, and the one batch that crosses that line."""
 
-    def __init__(self, frames: Frames, build: Callable[[Frame], Batch], max_bytes: int) -> None:
+    def __init__(
+        self,
+        frames: Frames,
+        build: Callable[[Frame], tuple[Batch, Bookmark]],
+        stages: Sequence[Stage],
+        max_bytes: int,
+    ) -> None:
         reuse_freed_memory()
         self.pid = os.getpid()
         self._frames = frames
-        self._max_bytes = max_bytes
-        self._ready: deque[tuple[Batch, int]] = deque()
-        self._bytes = 0
+        self._mapper = Mapper(stages) if stages else None
+        # What a function makes of a batch has no known size, so those are counted instead.
+        self._room = self._mapper.depth if self._mapper else max_bytes
+        self._ready: deque[tuple[Any, Bookmark, int, int]] = deque()
         self._finished = self._closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -32,13 +43,21 @@ class Prefetcher:
         )
         self._thread.start()
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def wait(self, timeout: float) -> bool:
         """Whether `take` can now return at once."""
         with self._changed:
-            return self._changed.wait_for(lambda: bool(self._ready) or self._finished, timeout)
+            if not self._changed.wait_for(lambda: bool(self._ready) or self._finished, timeout):
+                return False
+            if not (self._mapper and self._ready):
+                return True
+            future = self._ready[0][0]
+        return bool(futures.wait([future], timeout).done)
 
-    def take(self) -> Batch | None:
-        """The next batch, or None at the end. An error comes after the batches before it."""
+    def take(self) -> tuple[Any, Bookmark, int] | None:
+        """The next batch, the place after it and its count of errors; or None at the end.
+
+        An error comes after the batches before it.
+        """
         with self._changed:
             while not self._ready:
                 if self._error:
@@ -46,10 +65,15 @@ class Prefetcher:
                 if self._finished:
                     return None
                 self._changed.wait()
-            batch, size = self._ready.popleft()
-            self._bytes -= size
+            batch, bookmark, errors, size = self._ready.popleft()
+            self._room += size
             self._changed.notify_all()
-            return batch
+        try:
+            return batch.result() if self._mapper else batch, bookmark, errors
+        except futures.CancelledError:
+            if self._closed:
+                return None
+            raise
 
     def close(self) -> None:
         if self.pid != os.getpid():
@@ -59,22 +83,25 @@ class Prefetcher:
             self._ready.clear()
             self._changed.notify_all()
         self._frames.abort()
+        if self._mapper:
+            self._mapper.close()
         if self._thread is not threading.current_thread():
             self._thread.join(timeout=2)
 
-    def _run(self, build: Callable[[Frame], Batch]) -> None:
-        error = None
+    def _run(self, build: Callable[[Frame], tuple[Batch, Bookmark]]) -> None:
+        error, mapper = None, self._mapper
         try:
             for frame in self._frames:
-                batch = build(frame)
-                size = _size_of(batch, frame)
+                batch, bookmark = build(frame)
+                errors, size = len(batch.errors), 1 if mapper else _size_of(batch, frame)
+                item = mapper.submit(batch) if mapper else batch
                 with self._changed:
                     if self._closed:
                         break
-                    self._ready.append((batch, size))
-                    self._bytes += size
+                    self._ready.append((item, bookmark, errors, size))
+                    self._room -= size
                     self._changed.notify_all()
-                    while self._ready and self._bytes >= self._max_bytes:
+                    while self._ready and self._room <= 0:
                         self._changed.wait()
         except BaseException as caught:
             error = caught
@@ -82,12 +109,14 @@ class Prefetcher:
             self._error = None if self._closed else error
             self._finished = True
             self._changed.notify_all()
+        if mapper:
+            mapper.finish()
 
 
 def _size_of(batch: Batch, frame: Frame) -> int:
     """An estimate: arrays know their size, and objects hold about what the frame did."""
     size, has_objects = batch.indices.nbytes, False
-    for value in batch.values():
+    for value in (*batch.values(), *batch.segment_ids.values(), *batch.positions.values()):
         is_objects = value.dtype.kind == "O"
         size += _FEATURE_BYTES + value.nbytes * (1 + is_objects * _OBJECT_BYTES // 8)
         has_objects |= is_objects

@@ -1,69 +1,116 @@
-"""A server as the source of datasets and frames."""
+"""A server, or several replicas of one, as the source of datasets and frames."""
 
-import contextlib
-import json
-import socket
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import httpx
 
 from . import wire
-from .connection import Busy, Connection
-from .errors import MismatchError, ShardserveError, UnavailableError, from_problem
-from .retry import TRANSIENT, Retrier
-from .schedule import Cursor
+from .connection import Connection
+from .errors import (
+    NotFoundError,
+    RecordIndexError,
+    RequestError,
+    ShardserveError,
+    UnavailableError,
+)
+from .exchange import Exchange
+from .replicas import SpreadFrames
+from .retry import FAULTS, Retrier
 from .schema import schema_from_json
-from .source import Description, Plan, describe_place
+from .source import CANNOT_JOIN, Description, Frames, Plan, Source, describe_place
 from .specs import spec_from_json
-from .stream import cursor_after, resume_plan
+from .state import bookmark_after, bookmark_of, resume_plan
+
+_FIRST_TRY_SECONDS = 2.0
 
 
 class RemoteSource:
-    def __init__(self, connection: Connection, retry_seconds: float) -> None:
-        self.connection = connection
+    def __init__(self, connections: Sequence[Connection], retry_seconds: float) -> None:
+        self.connections = list(connections)
+        """Those that answer well come first."""
         self.retry_seconds = retry_seconds
 
     def names(self) -> list[str]:
-        return [dataset["name"] for dataset in self._get("v1/datasets")["datasets"]]
+        return [dataset["name"] for dataset in self._ask("v1/datasets")["datasets"]]
 
     def describe(self, name: str, fingerprint: str | None, wait: float | None) -> Description:
         """Waits up to `wait` seconds, or without end, while the dataset is being indexed."""
         path, began = _dataset_path(name), time.monotonic()
-        while (dataset := self._get(path))["status"] == "indexing":
+        while (dataset := self._ask(path))["status"] == "indexing":
             waited = time.monotonic() - began
             if wait is not None and waited >= wait:
                 raise UnavailableError(
                     f"{name!r} is still being indexed: {dataset['progress']:.0%} done.", "indexing"
                 )
+            self._demote(self.connections[0])
             time.sleep(min(0.02 + waited / 10, 1.0))
-        schema = self._get(f"{path}/schema", fingerprint=fingerprint)
+        schema = self._ask(f"{path}/schema", fingerprint=fingerprint)
         preset = {name: spec_from_json(spec) for name, spec in schema["preset"].items()}
         return Description(
             name, schema["fingerprint"], schema["records"], schema_from_json(schema), preset
         )
 
-    def frames(self, plan: Plan) -> "RemoteFrames":
-        return RemoteFrames(self.connection, plan, self.retry_seconds)
+    def frames(self, plan: Plan) -> Frames:
+        if len(self.connections) > 1:
+            return SpreadFrames(self.connections, plan, self.retry_seconds)
+        return RemoteFrames(self.connections[0], plan, self.retry_seconds)
+
+    def count(self, question: dict[str, Any]) -> int:
+        path = "v1/count/steps" if "view" in question else "v1/count/records"
+        try:
+            return int(self._ask(path, question)["count"])
+        except NotFoundError as error:
+            if error.code == RecordIndexError.code:
+                raise RecordIndexError(str(error)) from None
+            raise
 
     def locate(self, description: Description, index: int) -> str:
         path = f"{_dataset_path(description.name)}/records/{index}/place"
-        try:
-            place = self.connection.get(path, fingerprint=description.fingerprint)
-        except (ShardserveError, httpx.TransportError):
-            return f"{description.name}, record {index}"
-        return describe_place(place["shard"], place["record"], int(place["offset"]))
-
-    def _get(self, path: str, **query: Any) -> Any:
-        retrier = Retrier(self.connection.address.url, self.retry_seconds)
-        while True:
+        for connection in self.connections:
             try:
-                return self.connection.get(path, **query)
-            except TRANSIENT as error:
-                retrier.pause_after(error)
+                place = connection.ask(path, fingerprint=description.fingerprint)
+            except (ShardserveError, httpx.TransportError):
+                continue
+            return describe_place(place["shard"], place["record"], int(place["offset"]))
+        return f"{description.name}, record {index}"
+
+    def join(self, other: Source) -> Source:
+        if not isinstance(other, RemoteSource) or {*other._urls} != {*self._urls}:
+            raise RequestError(CANNOT_JOIN)
+        return self
+
+    @property
+    def _urls(self) -> list[str]:
+        return [connection.address.url for connection in self.connections]
+
+    def _ask(self, path: str, body: Any = None, **query: Any) -> Any:
+        """The first answer. A silent replica is given little time at first, as others may answer."""
+        retrier = Retrier(self._urls, self.retry_seconds)
+        due = dict.fromkeys(self.connections, 0.0)
+        patience = dict.fromkeys(due, _FIRST_TRY_SECONDS if len(due) > 1 else math.inf)
+        while True:
+            connection = min(due, key=due.__getitem__)
+            time.sleep(max(due[connection] - time.monotonic(), 0))
+            try:
+                return connection.ask(path, body, patience[connection], **query)
+            except FAULTS as error:
+                pause = retrier.pause_after(connection.address.url, error)
+                if getattr(error, "code", None) != "computing":
+                    self._demote(connection)
+                    due[connection] = time.monotonic() + pause
+                    patience[connection] *= 2
+                if all(due.values()):  # A mistyped name need not wait for a replica that is down.
+                    for fault in retrier.faults.values():
+                        if isinstance(fault, NotFoundError):
+                            raise fault from None
+
+    def _demote(self, connection: Connection) -> None:
+        self.connections = sorted(self.connections, key=lambda other: other is connection)
 
 
 class RemoteFrames:
@@ -72,59 +119,33 @@ class RemoteFrames:
     def __init__(self, connection: Connection, plan: Plan, retry_seconds: float) -> None:
         self._connection = connection
         self._plan = plan
+        self._retrier = Retrier([connection.address.url], retry_seconds)
         self._aborted = threading.Event()
-        self._retrier = Retrier(connection.address.url, retry_seconds, self._aborted)
-        self._socket: socket.socket | None = None
+        self._exchange = Exchange(connection, None)
 
     def __iter__(self) -> Iterator[wire.Frame]:
-        plan = self._plan
-        cursor, steps = Cursor(plan["epoch"], plan.get("position", 0)), plan.get("steps")
-        while not self._aborted.is_set() and steps != 0:
-            request = {**resume_plan(plan, cursor), "steps": steps}
-            if request["epochs"] is not None and request["epochs"] <= 0:
+        plan, url = self._plan, self._connection.address.url
+        bookmark, steps = bookmark_of(plan), plan.get("steps")
+        while True:
+            request = resume_plan({**plan, "steps": steps}, bookmark)
+            self._exchange, frame = Exchange(self._connection, request), None
+            if self._aborted.is_set():
                 return
             try:
-                for frame in self._request(request, cursor):
-                    self._retrier.progressed()
-                    cursor, steps = cursor_after(frame), steps and steps - 1
+                for frame in self._exchange:
+                    self._retrier.progressed(url)
+                    steps = steps and steps - 1
                     yield frame
                 return
-            except TRANSIENT as error:
-                self._retrier.pause_after(error)
+            except FAULTS as error:
+                if frame:
+                    bookmark = bookmark_after(frame, plan.get("every", 1))
+                if not self._aborted.is_set():
+                    self._aborted.wait(self._retrier.pause_after(url, error))
 
     def abort(self) -> None:
         self._aborted.set()
-        if self._socket:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-
-    def _connected(self, sock: socket.socket) -> None:
-        self._socket = sock
-        if self._aborted.is_set():
-            self.abort()
-
-    def _request(self, plan: Plan, cursor: Cursor) -> Iterator[wire.Frame]:
-        body = json.dumps(plan).encode()
-        expected, fingerprint = wire.plan_id(body), plan["view"]["fingerprint"]
-        with self._connection.stream(body, self._connected) as readinto:
-            while True:
-                frame = wire.read_frame(readinto)
-                says = frame.metadata.get
-                if says("version") != wire.VERSION:
-                    raise ShardserveError(
-                        f"This client cannot read version {says('version')} frames."
-                    )
-                if says("plan") != expected or says("after") != f"{cursor[0]}:{cursor[1]}":
-                    raise wire.FrameError("a frame answers another request, or is out of turn")
-                if says("fingerprint") != fingerprint:
-                    raise MismatchError("The server sent a frame of other data.")
-                if says("kind") == "end":
-                    return
-                if says("kind") == "error":
-                    error = from_problem(json.loads(frame.metadata["error"]))
-                    raise Busy(str(error), error.code) if error.status == Busy.status else error
-                cursor = cursor_after(frame)
-                yield frame
+        self._exchange.abort()
 
 
 def _dataset_path(name: str) -> str:

@@ -2,46 +2,81 @@
 
 import logging
 import random
-import threading
 import time
+from collections import Counter
+from collections.abc import Sequence
 
 import httpx
 
 from .connection import Busy
-from .errors import UnavailableError
+from .errors import ShardserveError, UnavailableError
 from .wire import FrameError
 
-TRANSIENT = (httpx.TransportError, FrameError, Busy)
+FAULTS = (httpx.TransportError, FrameError, ShardserveError)
+
+_TRANSIENT = (httpx.TransportError, FrameError, Busy)
+_OF_ONE_SERVER = {"snapshot_gone", "unknown_dataset", "changed", "damaged"}
 
 logger = logging.getLogger("shardserve_client")
 _jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
 
 
 class Retrier:
-    """Gives up once failures have lasted `seconds` with no progress between them."""
+    """Gives up once every server has been failing for `seconds`, with no progress between."""
 
-    def __init__(self, url: str, seconds: float, stop: threading.Event | None = None) -> None:
-        self._url = url
+    def __init__(self, urls: Sequence[str], seconds: float) -> None:
+        self.faults: dict[str, Exception] = {}
+        """The servers whose last try failed."""
+        self._urls = urls
         self._seconds = seconds
-        self._stop = stop or threading.Event()
-        self._failures = 0
-        self._deadline = 0.0
+        self._failures: Counter[str] = Counter()
+        self._deadline: float | None = None
 
-    def progressed(self) -> None:
-        self._failures = 0
+    def progressed(self, url: str) -> None:
+        if self.faults:
+            self.faults.pop(url, None)
+            self._failures[url], self._deadline = 0, None
 
-    def pause_after(self, error: Exception) -> None:
-        now = time.monotonic()
-        if not self._failures or (isinstance(error, Busy) and error.code == "indexing"):
-            self._deadline = now + self._seconds
-        reason = str(error) or type(error).__name__
-        if now >= self._deadline:
-            raise UnavailableError(
-                f"Gave up on {self._url} after {self._seconds:g} seconds: {reason}"
-            ) from error
-        self._failures += 1
-        if self._failures == 4:
-            logger.warning("Still trying %s: %s", self._url, reason)
-        pause = min(0.05 * 2 ** min(self._failures, 6), 2.0) * _jitter.uniform(0.5, 1)
-        pause = max(pause, getattr(error, "retry_after", 0))
-        self._stop.wait(min(pause, self._deadline - now))
+    def pause_after(self, url: str, error: Exception) -> float:
+        """The seconds for which to leave that server alone. Raises if there is no more to try."""
+        if not is_about_the_server(error):
+            raise error
+        code = getattr(error, "code", None)
+        if code == "computing":  # The server held the request for a while, and is at work.
+            self.progressed(url)
+            return 0.02
+        self.faults[url] = error
+        self._failures[url] += 1
+        now, failures = time.monotonic(), self._failures[url]
+        pause = min(0.05 * 2 ** min(failures, 6), 2.0) if isinstance(error, _TRANSIENT) else 4.0
+        pause = max(pause * _jitter.uniform(0.5, 1), getattr(error, "retry_after", 0))
+        if len(self.faults) == len(self._urls):
+            if not any(isinstance(fault, _TRANSIENT) for fault in self.faults.values()):
+                raise error
+            is_indexing = any(getattr(e, "code", None) == "indexing" for e in self.faults.values())
+            if self._deadline is None or is_indexing:
+                self._deadline = now + self._seconds
+            if now >= self._deadline:
+                raise UnavailableError(self._epitaph()) from error
+            pause = min(pause, self._deadline - now)
+        if failures == (4 if isinstance(error, _TRANSIENT) else 1):
+            logger.warning("Still trying %s: %s", url, _reason(error))
+        return pause
+
+    def _epitaph(self) -> str:
+        after = f"after {self._seconds:g} seconds"
+        if len(self._urls) == 1:
+            return f"Gave up on {self._urls[0]} {after}: {_reason(self.faults[self._urls[0]])}"
+        each = "; ".join(f"{url}: {_reason(self.faults[url])}" for url in self._urls)
+        return f"Gave up on all {len(self._urls)} replicas {after}. {each}"
+
+
+def is_about_the_server(error: Exception) -> bool:
+    """Whether another try, or another replica, might do better."""
+    if not isinstance(error, ShardserveError) or isinstance(error, Busy):
+        return True
+    return error.code in _OF_ONE_SERVER or error.status in (401, 403) or error.status >= 500
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or type(error).__name__

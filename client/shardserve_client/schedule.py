@@ -13,6 +13,8 @@ from .errors import RequestError
 Last = Literal["short", "pad", "drop", "wrap"]
 
 MAX_BATCH_SIZE = 1 << 22
+MAX_EVERY = 1 << 10
+BLOCK_SIZE = 128
 
 
 class Cursor(NamedTuple):
@@ -77,12 +79,23 @@ class Schedule:
             yield Step(cursor, size, after)
             cursor = after
 
-    def count(self, epochs: int) -> int:
-        """The steps in so many epochs, from the start of one."""
+    def count(self, epochs: int, position: int = 0) -> int:
+        """The steps in so many epochs, from that position of the first."""
         if self.last == "wrap":
-            return -(-epochs * self.records // self.stride)
-        whole, tail = divmod(self.records, self.stride)
-        return epochs * (whole + (tail > 0 and self.last != "drop"))
+            return -((position - epochs * self.records) // self.stride)
+        return self._left(position) + (epochs - 1) * self._left(0)
+
+    def skip(self, cursor: Cursor, steps: int) -> Cursor:
+        """Where the step that is so many further on begins."""
+        if self.last == "wrap" or steps < self._left(cursor.position):
+            epochs, position = divmod(cursor.position + steps * self.stride, self.records)
+            return Cursor(cursor.epoch + epochs, position)
+        epochs, steps = divmod(steps - self._left(cursor.position), self._left(0))
+        return Cursor(cursor.epoch + 1 + epochs, steps * self.stride)
+
+    def _left(self, position: int) -> int:
+        whole, tail = divmod(self.records - position, self.stride)
+        return whole + (tail > 0 and self.last != "drop")
 
     def share(self, step: Step, rank: int) -> Share:
         each, extra = divmod(step.size, self.world_size)

@@ -10,6 +10,10 @@ from .wire import Frame
 
 PLAN_VERSION = 1
 
+CANNOT_JOIN = (
+    "The sources of a mix must all come from the same servers, or all from shardserve.open."
+)
+
 Plan = dict[str, Any]
 """The body of `POST /v1/batches`."""
 
@@ -38,8 +42,14 @@ class Frames(Protocol):
 class Source(Protocol):
     def frames(self, plan: Plan) -> Frames: ...
 
+    def count(self, question: dict[str, Any]) -> int:
+        """The records of a view, or the steps of a plan."""
+
     def locate(self, description: Description, index: int) -> str:
         """A record's file, number and offset, for an error message."""
+
+    def join(self, other: "Source") -> "Source":
+        """A source of the datasets of both, for a mix."""
 
 
 def describe_place(file: str, record: int, offset: int) -> str:

@@ -2,19 +2,28 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
 from .arguments import whole_number
 from .batch import Batch, BatchBuilder
-from .errors import MismatchError, RequestError
+from .errors import RequestError
+from .mapping import Stage
 from .prefetch import Prefetcher
-from .schedule import Cursor, Schedule
+from .schedule import Schedule
 from .source import Plan, Source
+from .state import (
+    Bookmark,
+    bookmark_after,
+    bookmark_of,
+    from_state,
+    identity_of,
+    require_within,
+    resume_plan,
+    to_state,
+)
 from .wire import Frame
-
-STATE_VERSION = 1
 
 
 class Stream:
@@ -26,7 +35,6 @@ class Stream:
         plan: Plan,
         schedule: Schedule,
         builder: BatchBuilder,
-        fingerprint: str,
         prefetch_bytes: int,
     ) -> None:
         self._source = source
@@ -34,14 +42,12 @@ class Stream:
         self._schedule = schedule
         self._builder = builder
         self._prefetch_bytes = prefetch_bytes
-        self._identity = {
-            "version": STATE_VERSION,
-            "fingerprint": fingerprint,
-            "shuffle": plan["shuffle"],
-            "seed": plan["seed"],
-        }
-        self._cursor = Cursor(plan["epoch"], 0)
+        self._identity = identity_of(plan)
+        self._bookmark = bookmark_of(plan)
+        self._every = 1
+        self._stages: list[Stage] = []
         self._prefetcher: Prefetcher | None = None
+        self._length: int | None = None
         self._closed = False
         self.error_count = 0
         """Rows handed out so far that `on_error="mask"` has masked."""
@@ -50,19 +56,28 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        prefetcher = self._start()
-        batch = prefetcher.take() if prefetcher else None
-        if batch is None:
+        try:
+            prefetcher = self._start()
+            taken = prefetcher.take() if prefetcher else None
+        except BaseException:  # Ctrl-C too. The place is kept, so another `next` goes on from it.
+            self._stop()
+            raise
+        if taken is None:
             raise StopIteration
-        self._cursor = Cursor(batch.state["epoch"], batch.state["position"])
-        self.error_count += len(batch.errors)
+        batch: Batch
+        batch, self._bookmark, errors = taken
+        self.error_count += errors
         return batch
 
     def __len__(self) -> int:
         """The steps of the whole stream, wherever it now stands."""
-        if self._plan["epochs"] is None:
+        if (epochs := self._plan["epochs"]) is None:
             raise TypeError("An endless stream has no length.")
-        return self._schedule.count(self._plan["epochs"])
+        if "pack" not in self._plan:
+            return self._schedule.count(epochs)
+        if self._length is None:
+            self._length = self._source.count(self._plan)
+        return self._length
 
     def __bool__(self) -> bool:
         return True
@@ -73,63 +88,54 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def map(self, function: Callable[[Batch], Any], workers: int = 1) -> Self:
+        """From now on give `function(batch)`, computed ahead on so many threads, in order.
+
+        A dict that it returns becomes a Batch with the mask, indices and state of the original.
+        This changes the stream and returns it, so there is only one place to save.
+        """
+        if not callable(function):
+            raise RequestError(f"map takes a function of a batch, not {function!r:.80}.")
+        stage = Stage(function, whole_number("workers", workers, 1, 1024))
+        self._stop()
+        self._stages.append(stage)
+        return self
+
     def state_dict(self) -> dict[str, Any]:
         """Small JSON that resumes after the last batch handed out. It is the same on every rank."""
-        return _state(self._identity, self._cursor)
+        return to_state(self._identity, self._bookmark)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved place. The batch size and world size need not be what they were."""
-        cursor = self._check(state)
-        self._stop()
-        self._cursor = cursor
+        bookmark = self._read_state(state)
+        require_within(bookmark, self._plan, self._schedule)
+        self._move(bookmark, self._every)
 
     def close(self) -> None:
         self._closed = True
         self._stop()
 
-    def _check(self, state: Mapping[str, Any]) -> Cursor:
-        if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
-            raise RequestError(f"This is not a stream's state: {state!r:.200}.")
-        differences = [
-            f"its {name} is {state[name]!r}, not {value!r}"
-            for name, value in self._identity.items()
-            if state[name] != value
-        ]
-        if differences:
-            what = "other data" if state["fingerprint"] != self._identity["fingerprint"] else None
-            raise MismatchError(
-                f"The state is from {what or 'another order'}: {'; '.join(differences)}.",
-                "state_mismatch",
-            )
-        schedule = self._schedule
-        cursor = Cursor(
-            whole_number("The state's epoch", state["epoch"]),
-            whole_number("The state's position", state["position"], 0, schedule.records - 1),
-        )
-        first, end = self._plan["epoch"], schedule.end_epoch
-        # A wrapped last step ends a little way into the epochs that follow.
-        overrun = schedule.stride - 1 if schedule.last == "wrap" else 0
-        beyond = end is not None and (cursor.epoch - end) * schedule.records + cursor[1] > overrun
-        if cursor.epoch < first or beyond:
-            span = f"{first} onwards" if end is None else f"{first} to {end - 1}"
-            raise MismatchError(
-                f"The state is in epoch {cursor.epoch}, but this stream covers epochs {span}.",
-                "state_mismatch",
-            )
-        return cursor
+    def _read_state(self, state: Mapping[str, Any]) -> Bookmark:
+        return from_state(state, self._identity, self._schedule.records)
+
+    def _move(self, bookmark: Bookmark, every: int = 1) -> None:
+        """Go on from `bookmark`, with one step in `every`."""
+        self._stop()
+        self._bookmark, self._every = bookmark, every
 
     def _start(self) -> Prefetcher | None:
         """The running prefetcher, or None if there is nothing to read."""
         if self._prefetcher and self._prefetcher.pid == os.getpid():
             return self._prefetcher
-        if self._closed or not next(self._schedule.steps(self._cursor), None):
+        if self._closed or not (plan := resume_plan(self._plan, self._bookmark)):
             return None
-        frames = self._source.frames(resume_plan(self._plan, self._cursor))
+        frames = self._source.frames({**plan, "every": self._every})
         # The thread must not refer to the stream, so that dropping the stream stops it.
-        build = partial(_build, self._builder, self._identity)
-        self._prefetcher = Prefetcher(frames, build, self._prefetch_bytes)
-        self._finalizer = weakref.finalize(self, self._prefetcher.close)
-        return self._prefetcher
+        build = partial(_build, self._builder, self._identity, self._every)
+        prefetcher = Prefetcher(frames, build, self._stages, self._prefetch_bytes)
+        self._finalizer = weakref.finalize(self, prefetcher.close)
+        self._prefetcher = prefetcher
+        return prefetcher
 
     def _stop(self) -> None:
         if self._prefetcher:
@@ -137,22 +143,9 @@ class Stream:
             self._finalizer()
 
 
-def resume_plan(plan: Plan, cursor: Cursor) -> Plan:
-    """The same plan from a later place, ending where it did."""
-    epochs = plan["epochs"]
-    left = None if epochs is None else plan["epoch"] + epochs - cursor.epoch
-    return {**plan, **cursor._asdict(), "epochs": left}
-
-
-def cursor_after(frame: Frame) -> Cursor:
-    return Cursor(int(frame.metadata["next_epoch"]), int(frame.metadata["next_position"]))
-
-
-def _state(identity: dict[str, Any], cursor: Cursor) -> dict[str, Any]:
-    return {**identity, "epoch": cursor.epoch, "position": cursor.position}
-
-
-def _build(builder: BatchBuilder, identity: dict[str, Any], frame: Frame) -> Batch:
-    batch = builder.build(frame)
-    batch.state = _state(identity, cursor_after(frame))
-    return batch
+def _build(
+    builder: BatchBuilder, identity: dict[str, Any], every: int, frame: Frame
+) -> tuple[Batch, Bookmark]:
+    batch, bookmark = builder.build(frame), bookmark_after(frame, every)
+    batch.state = to_state(identity, bookmark)
+    return batch, bookmark

@@ -1,14 +1,17 @@
 """Routes that stream batches."""
 
+import re
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Order, Plan, View
+from shardserve.pipeline.views import Op, Where
+from shardserve.pipeline.views.resolve import resolve
 from shardserve_client import wire
 
 from .dependencies import TheCatalog
@@ -28,6 +31,22 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 class BatchQuery(Order):
     features: list[str] | None = Field(None, description="Names, repeated or joined by commas.")
     fingerprint: str | None = None
+    where: str | None = Field(None, description="Keep the records that match this expression.")
+
+
+class Count(BaseModel):
+    count: int
+
+
+@router.post("/count/records")
+def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
+    return Count(count=resolve(view, catalog.snapshot, _patience(request)).count)
+
+
+@router.post("/count/steps")
+def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
+    wait = _patience(request)
+    return Count(count=Job(catalog.snapshot, plan, wait).count_steps(wait))
 
 
 @router.post("/batches", response_class=Response, responses=_RESPONSES)
@@ -45,8 +64,9 @@ async def stream_dataset(
         for given in query.features
         for feature in ([given] if given in snapshot.schema else given.split(","))
     ]
+    ops: list[Op] = [] if query.where is None else [Where(expression=query.where)]
     plan = Plan(
-        view=View(dataset=name, fingerprint=snapshot.fingerprint),
+        view=View(dataset=name, fingerprint=snapshot.fingerprint, ops=ops),
         features=features,
         **query.model_dump(include=set(Order.model_fields)),
     )
@@ -54,7 +74,12 @@ async def stream_dataset(
 
 
 async def _respond(request: Request, catalog: Catalog, plan: Plan, asked: bytes) -> Response:
-    snapshot = catalog.snapshot(plan.view.dataset, plan.view.fingerprint)
-    job = await run_in_threadpool(Job, snapshot, plan)
+    job = await run_in_threadpool(Job, catalog.snapshot, plan, _patience(request))
     encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
     return BatchResponse(job, encoder, request.app.state.workshop)
+
+
+def _patience(request: Request) -> float | None:
+    """With RFC 7240's `Prefer: wait=N`, a slow filter is answered 503 rather than with silence."""
+    found = re.search(r"\bwait=([0-9]{1,6}(\.[0-9]+)?)", request.headers.get("Prefer", ""))
+    return float(found[1]) if found else None

@@ -28,7 +28,7 @@ class FrameEncoder:
         self._constant = {
             "version": wire.VERSION,
             "plan": plan_id,
-            "fingerprint": job.snapshot.fingerprint,
+            "fingerprint": job.fingerprint,
         }
 
     def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:

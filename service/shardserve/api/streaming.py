@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -106,7 +106,11 @@ class BatchResponse(Response):
                     return
                 if self._workshop.is_closing and not run.error:
                     run.error = UnavailableError("The server is shutting down.", "shutting_down")
-                if run.error or not (following := await anext(runs, None)):
+                try:
+                    if run.error or not (following := await anext(runs, None)):
+                        break
+                except ShardserveError as error:
+                    run.error = error
                     break
                 run = following
         if await body.write(self._encoder.last(run.error, run.end), self._workshop.stall_seconds):
@@ -121,7 +125,7 @@ class BatchResponse(Response):
         try:
             while True:
                 while not pending or (len(pending) < shop.depth and 0 < size <= shop.free_bytes):
-                    if not (taken := list(islice(steps, length))):
+                    if not (taken := await self._take(steps, length)):
                         break
                     work = loop.run_in_executor(
                         shop.pool, _build_run, self._encoder, taken, previous
@@ -141,6 +145,11 @@ class BatchResponse(Response):
             for work, reserved in pending:
                 work.cancel()
                 shop.free_bytes += reserved
+
+    async def _take(self, steps: Iterator[Step], count: int) -> list[Step]:
+        if not self._job.plan.pack:
+            return list(islice(steps, count))
+        return await asyncio.to_thread(list, islice(steps, count))  # Packing reads records.
 
 
 async def _until_disconnected(receive: Receive) -> None:

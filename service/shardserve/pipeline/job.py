@@ -1,41 +1,59 @@
-"""A plan bound to a snapshot. Each batch is a pure function of the two and of its step."""
+"""A plan bound to its data. Each batch is a pure function of the two and of its step."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client import wire
 from shardserve_client.arguments import whole_number
-from shardserve_client.columns import Layout
+from shardserve_client.batch import DATASETS, SOURCES, BatchBuilder
+from shardserve_client.columns import Layout, offsets_of
 from shardserve_client.errors import RequestError
+from shardserve_client.packing import ROW_SIZES, PackedBuilder
 from shardserve_client.schedule import Cursor, Schedule, Step
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
+from shardserve_client.views import joint_fingerprint
 
+from .buckets import Buckets
 from .decode import Decoder
-from .order import permute
+from .lengths import Lengths
+from .memo import Memo
+from .packing import Packer
 from .plan import Plan
+from .shuffles import Shuffle
+from .views.resolve import Lookup, resolve
+from .views.selection import Numbers
+from .views.tables import Table
+
+_MAX_PACKED_SKIP = 1 << 20
+
+_step_counts: Memo[np.int64] = Memo(4 << 20)
 
 
 class Job:
-    """Checks all that it can when made. `build` may be called from many threads, in any order."""
+    """Checks all that it can when made. `build` may be called from many threads, in any order.
 
-    def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
-        if not plan.allow_damage and (refusal := snapshot.refusal()):
-            raise refusal
-        self.snapshot = snapshot
+    If a filter needs more than `wait` seconds, this raises UnavailableError and the work goes on.
+    """
+
+    def __init__(self, data: Snapshot | Lookup, plan: Plan, wait: float | None = None) -> None:
         self.plan = plan
+        self._view = view = resolve(plan.view, partial(_find, data, plan), wait)
+        table = view.table
+        self.snapshots, self.schema = table.snapshots, table.schema
+        self.snapshot = table.snapshots[0]
+        self.fingerprint = joint_fingerprint([snapshot.fingerprint for snapshot in self.snapshots])
         self.start = Cursor(plan.epoch, plan.position)
         end = None if plan.epochs is None else plan.epoch + plan.epochs
-        self._schedule = Schedule(
-            snapshot.records, plan.batch_size, plan.world_size, plan.last, end
-        )
-        whole_number("position", plan.position, 0, snapshot.records - 1)
+        self._schedule = Schedule(view.count, plan.batch_size, plan.world_size, plan.last, end)
+        whole_number("position", plan.position, 0, view.count - 1)
         whole_number(f"With world_size={plan.world_size}, rank", plan.rank, 0, plan.world_size - 1)
+        self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
 
-        self.specs = _specs(plan, snapshot)
+        self.specs = _specs(plan, table)
         layouts = {name: self._layouts(name, spec) for name, spec in self.specs.items()}
         self._names = [
             wire.tensor_names(name, number)
@@ -43,25 +61,60 @@ class Job:
             for number in range(len(columns))
         ]
         flat = [layout for columns in layouts.values() for layout in columns]
-        self._columns = snapshot.columns(flat, plan.compact)
+        self._read = table.reader(flat, plan.compact)
         self._decoder = Decoder(self.specs, layouts, plan.seed)
 
+        self._buckets = self._packer = None
+        if plan.bucket_by is not None:
+            named = layouts.get(plan.bucket_by)
+            lengths = Lengths(view, self._shuffle, [(named and named[0].key) or plan.bucket_by])
+            self._buckets = Buckets(lengths, self._schedule.stride, self.start, plan.window)
+        if plan.pack:
+            whole_number("With pack, skip", plan.skip, 0, _MAX_PACKED_SKIP)
+            self._packer = Packer(
+                view, self._shuffle, self._schedule, plan.pack, self.specs, layouts
+            )
+            self._packer.check(self.start)
+
     def steps(self) -> Iterator[Step]:
-        return islice(self._schedule.steps(self.start), self.plan.steps)
+        """With `pack`, taking a step may read records."""
+        plan = self.plan
+        if self._packer:
+            steps = islice(self._packer.steps(self.start), plan.skip, None)
+        else:
+            steps = self._schedule.steps(self._schedule.skip(self.start, plan.skip))
+        return islice(islice(steps, 0, None, plan.every), plan.steps)
+
+    def count_steps(self, wait: float | None = None) -> int:
+        plan = self.plan
+        if plan.epochs is None:
+            raise RequestError("An endless stream has no length.")
+        if not self._packer:
+            total = self._schedule.count(plan.epochs, plan.position)
+            return min(max(0, -((plan.skip - total) // plan.every)), plan.steps or total)
+        key = (self._view.key, plan.model_dump_json(exclude={"rank", "view"}))
+        return int(_step_counts.get(key, lambda: np.int64(sum(1 for _ in self.steps())), wait))
 
     def build(self, step: Step) -> wire.Frame:
-        places, rows = self._places(step)
-        records = self._records(places)
-        tensors = {wire.INDICES: records}
-        for names, column in zip(self._names, self._columns.read(records), strict=True):
+        tensors, metadata = {}, {}
+        if self._packer:
+            places, tensors[ROW_SIZES], rows = self._packer.places(step, self.plan.rank)
+        else:
+            places, rows = self._places(step)
+        if self._buckets and (window := self._buckets.arrange(step, places)):
+            metadata["next_window"] = window
+        tensors[wire.INDICES] = records = self._records(places)
+        if self.plan.view.mix:
+            tensors.update(self._origins(records))
+        for names, column in zip(self._names, self._read(records), strict=True):
             wire.put_column(tensors, names, column)
-        metadata = {
-            "epoch": str(step.start.epoch),
-            "position": str(step.start.position),
-            "next_epoch": str(step.after.epoch),
-            "next_position": str(step.after.position),
-            "rows": str(rows),
-        }
+        metadata.update(
+            epoch=str(step.start.epoch),
+            position=str(step.start.position),
+            next_epoch=str(step.after.epoch),
+            next_position=str(step.after.position),
+            rows=str(rows),
+        )
         frame = wire.Frame(metadata, tensors)
         if self._decoder.has_work:
             tensors[wire.PLACES] = places
@@ -69,41 +122,68 @@ class Job:
                 self._decoder.apply(frame)
         return frame
 
+    def builder(self) -> BatchBuilder:
+        """Makes batches of this job's frames, as the client would."""
+        locators = [partial(_locate, snapshot) for snapshot in self.snapshots]
+        if self.plan.pack:
+            return PackedBuilder(self.plan.pack, self.specs, self.schema, *locators)
+        return BatchBuilder(self.specs, self.schema, *locators)
+
     def _layouts(self, name: str, spec: Spec) -> tuple[Layout, ...]:
         if expected := self.plan.layouts.get(name):
             return tuple(column.layout() for column in expected)
-        return bind(name, spec, self.snapshot.schema).layouts
+        return bind(name, spec, self.schema).layouts
 
-    def _places(self, step: Step) -> tuple[NDArray[np.int64], int]:
+    def _places(self, step: Step) -> tuple[Numbers, int]:
         """Each row's epoch and position, `[rows, 2]`, and how many rows are not padding."""
-        share = self._schedule.share(step, self.plan.rank)
+        share, count = self._schedule.share(step, self.plan.rank), self._schedule.records
         first = step.start.position + (share.offset if share.size else 0)
         positions = np.arange(first, first + max(share.size, 1))
         if share.padding:
             positions = np.resize(positions, share.size + share.padding)
         places = np.empty((len(positions), 2), np.int64)
         places[:, 0], places[:, 1] = step.start.epoch, positions
-        if first + share.size > self.snapshot.records:
-            places[:, 0] += positions // self.snapshot.records
-            places[:, 1] %= self.snapshot.records
+        if first + share.size > count:
+            places[:, 0] += positions // count
+            places[:, 1] %= count
         return places, share.size
 
-    def _records(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _records(self, places: Numbers) -> Numbers:
         epochs, records = places[:, 0], places[:, 1].copy()
         first, last = int(epochs[0]), int(epochs[-1])
-        for epoch in range(first, last + 1) if self.plan.shuffle else ():
-            rows = slice(None) if first == last else epochs == epoch
-            records[rows] = permute(records[rows], self.snapshot.records, self.plan.seed, epoch)
+        if first == last:
+            return self._view.records(records, first, self._shuffle)
+        for epoch in range(first, last + 1):
+            rows = epochs == epoch
+            records[rows] = self._view.records(records[rows], epoch, self._shuffle)
         return records
 
+    def _origins(self, records: Numbers) -> dict[str, Numbers]:
+        """Which source and stored dataset each record of a mix is from, and its number there."""
+        starts = offsets_of(np.array([snapshot.records for snapshot in self.snapshots]))
+        datasets = np.searchsorted(starts, records, "right") - 1
+        sources = np.searchsorted(self._view.table.starts, records, "right") - 1
+        return {wire.INDICES: records - starts[datasets], DATASETS: datasets, SOURCES: sources}
 
-def _specs(plan: Plan, snapshot: Snapshot) -> dict[str, Spec]:
+
+def _find(data: Snapshot | Lookup, plan: Plan, name: str, fingerprint: str | None) -> Snapshot:
+    snapshot = data if isinstance(data, Snapshot) else data(name, fingerprint)
+    if not plan.allow_damage and (refusal := snapshot.refusal()):
+        raise refusal
+    return snapshot
+
+
+def _locate(snapshot: Snapshot, index: int) -> str:
+    return str(snapshot.reader.place(index))
+
+
+def _specs(plan: Plan, table: Table) -> dict[str, Spec]:
     features = plan.features
     if isinstance(features, dict):
         given = {name: spec_from_json(spec) for name, spec in features.items()}
-        specs = choose_specs(given, snapshot.schema, snapshot.preset)
+        specs = choose_specs(given, table.schema, table.preset)
     else:
-        specs = choose_specs(features, snapshot.schema, snapshot.preset)
+        specs = choose_specs(features, table.schema, table.preset)
     for name in plan.layouts.keys() - specs.keys():
         raise RequestError(f"layouts has {name!r}, which features does not.")
     return specs

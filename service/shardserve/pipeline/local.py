@@ -15,25 +15,26 @@ from shardserve_client.errors import RequestError, UnavailableError
 from shardserve_client.schedule import Step
 
 from .job import Job
-from .plan import Plan
+from .plan import Plan, View
+from .views.resolve import Lookup, resolve
 
 
 def open_dataset(settings: Settings, name: str | None) -> Dataset:
-    local = LocalSource(settings, name)
+    local = LocalSource(_Opened(settings, name))
     return Dataset(local, local.snapshot(None).description)
 
 
-class LocalSource:
+class _Opened:
     """Pickles as its settings; the copy finds the same index in the cache."""
 
     def __init__(self, settings: Settings, name: str | None) -> None:
-        self._settings = settings
+        self.settings = settings
         self._catalog = Catalog(settings)
         self._name = _choose(self._catalog, name)
         self._catalog.start(only=self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalSource, (self._settings, self._name)
+        return _Opened, (self.settings, self._name)
 
     def snapshot(self, fingerprint: str | None) -> Snapshot:
         try:
@@ -43,25 +44,49 @@ class LocalSource:
             raise
         return self._catalog.snapshot(self._name, fingerprint)
 
-    def job(self, plan: Plan) -> Job:
-        return Job(self.snapshot(plan.view.fingerprint), plan)
+    def holds(self, name: str, fingerprint: str | None) -> bool:
+        return name == self._name and fingerprint in (None, self.snapshot(None).fingerprint)
+
+
+class LocalSource:
+    """One opened dataset; or several, once they have been mixed."""
+
+    def __init__(self, *opened: _Opened) -> None:
+        self._opened = opened
+
+    def snapshot(self, fingerprint: str | None) -> Snapshot:
+        return self._opened[0].snapshot(fingerprint)
+
+    def lookup(self, name: str, fingerprint: str | None) -> Snapshot:
+        holders = (opened for opened in self._opened if opened.holds(name, fingerprint))
+        return next(holders, self._opened[0]).snapshot(fingerprint)
 
     def frames(self, plan: source.Plan) -> "LocalFrames":
-        return LocalFrames(self, Plan.model_validate(plan), self._settings.threads)
+        return LocalFrames(self.lookup, Plan.model_validate(plan), self._opened[0].settings.threads)
+
+    def count(self, question: dict[str, Any]) -> int:
+        if "view" in question:
+            return Job(self.lookup, Plan.model_validate(question)).count_steps()
+        return resolve(View.model_validate(question), self.lookup).count
 
     def locate(self, description: source.Description, index: int) -> str:
-        return str(self.snapshot(description.fingerprint).reader.place(index))
+        return str(self.lookup(description.name, description.fingerprint).reader.place(index))
+
+    def join(self, other: source.Source) -> source.Source:
+        if not isinstance(other, LocalSource):
+            raise RequestError(source.CANNOT_JOIN)
+        return LocalSource(*dict.fromkeys([*self._opened, *other._opened]))
 
 
 class LocalFrames:
-    def __init__(self, source: LocalSource, plan: Plan, threads: int) -> None:
-        self._source = source
+    def __init__(self, lookup: Lookup, plan: Plan, threads: int) -> None:
+        self._lookup = lookup
         self._plan = plan
-        self._job = source.job(plan)
         self._threads = threads
         self._aborted = threading.Event()
 
     def __iter__(self) -> Iterator[wire.Frame]:
+        self._job = Job(self._lookup, self._plan)
         steps = self._job.steps()
         if self._plan.steps == 1:
             yield from map(self._build, steps)
@@ -85,7 +110,7 @@ class LocalFrames:
         try:
             return self._job.build(step)
         except UnavailableError:  # The cache went bad, and is being rebuilt.
-            self._job = self._source.job(self._plan)
+            self._job = Job(self._lookup, self._plan)
             return self._job.build(step)
 
 

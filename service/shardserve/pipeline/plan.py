@@ -1,27 +1,21 @@
 """A plan: everything that decides a stream's batches."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, model_validator
 
 from shardserve_client.arguments import MAX_INT64
 from shardserve_client.columns import Layout
-from shardserve_client.schedule import MAX_BATCH_SIZE, Last
+from shardserve_client.packing import MAX_ROW_LENGTH
+from shardserve_client.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, MAX_EVERY, Last
 from shardserve_client.schema import ValueType
+from shardserve_client.state import WINDOW_PATTERN
+
+from .views.ops import Strict as Strict
+from .views.ops import View as View
 
 Count = Annotated[int, Field(ge=0, le=MAX_INT64)]
 Positive = Annotated[int, Field(ge=1, le=MAX_INT64)]
-
-
-class Strict(BaseModel):
-    """A field that an older server ignored would give wrong batches in silence."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class View(Strict):
-    dataset: str
-    fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
 
 
 class ColumnLayout(Strict):
@@ -39,15 +33,24 @@ class Order(Strict):
     """Which records come when."""
 
     batch_size: int = Field(32, ge=1, le=MAX_BATCH_SIZE)
-    shuffle: bool = True
+    shuffle: bool | Literal["blocks"] = True
+    block_size: int = Field(
+        BLOCK_SIZE, ge=1, le=MAX_BATCH_SIZE, description="Records in a run of the block shuffle."
+    )
     seed: int = Field(0, ge=-(2**63), lt=2**64)
     epoch: Count = 0
     position: Count = Field(0, description="Records of the first epoch that are already done.")
     epochs: Positive | None = Field(1, description="Null for an endless stream.")
     steps: Positive | None = Field(None, description="Stop after this many batches.")
+    skip: Count = Field(0, description="Steps to pass over, unread, before the first.")
+    every: int = Field(1, ge=1, le=MAX_EVERY, description="Give one step in so many.")
     rank: Count = 0
     world_size: int = Field(1, ge=1, le=MAX_BATCH_SIZE)
     last: Last = "short"
+    bucket_by: str | None = Field(None, description="Put similar lengths of this in one step.")
+    window: str | None = Field(
+        None, pattern=WINDOW_PATTERN, description="To resume bucketing: a frame's `next_window`."
+    )
 
 
 class Plan(Order):
@@ -59,8 +62,17 @@ class Plan(Order):
     layouts: dict[str, list[ColumnLayout]] = Field(
         {}, description="For an output, the columns that the client expects, whatever the schema."
     )
+    pack: dict[str, Annotated[int, Field(ge=1, le=MAX_ROW_LENGTH)]] = Field(
+        {}, description="For each output to pack, the length of a row."
+    )
     compact: bool = Field(False, description="Allow narrowed integers and padded bytes.")
     decode: bool = Field(
         True, description="False leaves images and audio for the reader to decode."
     )
     allow_damage: bool = Field(False, description="Read a damaged dataset's sound records.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pack and self.bucket_by is not None:
+            raise ValueError("pack and bucket_by cannot be used together")
+        return self

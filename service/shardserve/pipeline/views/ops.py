@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from shardserve_client.arguments import MAX_INT64
+from shardserve_client.views import MAX_MIX_LENGTH, MAX_OPS
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]
@@ -63,3 +64,38 @@ class Rename(Strict):
 
 
 Op = Annotated[Where | Sample | Split | Slice | Indices | Rename, Field(discriminator="op")]
+
+
+class View(Strict):
+    """A stored dataset or a mix, and what is then done to it."""
+
+    dataset: str | None = None
+    fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
+    mix: "Mix | None" = None
+    ops: list[Op] = Field([], max_length=MAX_OPS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.dataset is None) == (self.mix is None) or (self.mix and self.fingerprint):
+            raise ValueError("give either a dataset, with its fingerprint if known, or a mix")
+        return self
+
+
+class WeightedView(Strict):
+    view: View
+    weight: Weight
+
+
+class Mix(Strict):
+    sources: list[WeightedView] = Field(min_length=1)
+    length: int | None = Field(None, ge=1, le=MAX_MIX_LENGTH, description="Records an epoch.")
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not any(source.weight for source in self.sources):
+            raise ValueError("the weights cannot all be zero")
+        return self
+
+
+View.model_rebuild()

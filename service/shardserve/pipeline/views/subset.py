@@ -19,9 +19,10 @@ from shardserve_client.schema import find_feature
 
 from ..memo import Memo
 from ..order import permute
+from ..shuffles import Shuffle
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
 from .predicate import Mask, Predicate
-from .selection import Everything, Filtered, Listed, Scrambled, Selection, Sliced
+from .selection import Everything, Filtered, Listed, Numbers, Scrambled, Selection, Sliced
 from .tables import RenamedTable, Table
 from .values import Values, layout_of
 
@@ -42,6 +43,21 @@ class Subset:
     @classmethod
     def whole(cls, table: Table) -> Self:
         return cls(table, Everything(table.records), table.key)
+
+    @property
+    def count(self) -> int:
+        return self.selection.count
+
+    def records(self, positions: Numbers, epoch: int, shuffle: Shuffle) -> Numbers:
+        return self.selection.records(shuffle.apply(positions, self.count, epoch))
+
+    def listed(self, wait: float | None) -> "Subset":
+        """The same records, looked up once and for all."""
+
+        def look_up() -> Selection:
+            return Listed(self.selection.records(np.arange(self.count)))
+
+        return Subset(self.table, _selections.get((self.key, "listed"), look_up, wait), self.key)
 
     def apply(self, ops: Sequence[Op], wait: float | None = None) -> "Subset":
         subset, began = self, time.monotonic()
@@ -109,10 +125,10 @@ class Subset:
             total = sum(int(np.bitwise_count(bits).sum()) for bits, _ in packed)
             masks = (np.unpackbits(bits, count=n).view(bool) for bits, n in packed)
         seen, kept = 0, round(op.fraction * total)
-        # Naming the total keeps a sample of a sample from depending on the first one's choices.
         for candidates in masks:
             ranks = np.arange(seen, seen := seen + int(candidates.sum()))
             mask = ~candidates
+            # Naming the total makes a sample of a sample independent of it.
             mask[candidates] = permute(ranks, total, op.seed, f"sample {total}") < kept
             yield mask
 

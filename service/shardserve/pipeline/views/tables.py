@@ -24,6 +24,8 @@ class Table:
     schema: Schema
     preset: Mapping[str, Spec]
     snapshots: Sequence[Snapshot]
+    starts: Numbers = np.zeros(1, np.int64)
+    """The first record of each source, if the table is that of a mix."""
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         raise NotImplementedError
@@ -56,7 +58,7 @@ class RenamedTable(Table):
         self.key = f"{table.key} {dict(names)}"
         self.schema = rename_schema(table.schema, names)
         self.preset = rename_preset(table.preset, names)
-        self.snapshots = table.snapshots
+        self.snapshots, self.starts = table.snapshots, table.starts
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self._table.reader([self._as_stored(layout) for layout in layouts], compact)

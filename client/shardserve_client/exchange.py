@@ -1,0 +1,59 @@
+"""One request for frames, each checked to be the one that was asked for."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterator
+
+from . import views, wire
+from .connection import Busy, Connection
+from .errors import MismatchError, ShardserveError, from_problem
+from .source import Plan
+
+
+class Exchange:
+    """Without a plan, there are no frames."""
+
+    def __init__(self, connection: Connection, plan: Plan | None) -> None:
+        self.is_aborted = False
+        self._connection = connection
+        self._plan = plan
+        self._socket: socket.socket | None = None
+
+    def __iter__(self) -> Iterator[wire.Frame]:
+        if not (plan := self._plan) or plan.get("steps") == 0 or self.is_aborted:
+            return
+        body = json.dumps(plan).encode()
+        expected, after = wire.plan_id(body), f"{plan['epoch']}:{plan['position']}"
+        fingerprint = views.joint_fingerprint(views.fingerprints(plan["view"]))
+        with self._connection.stream(body, self._connected) as readinto:
+            while True:
+                frame = wire.read_frame(readinto)
+                says = frame.metadata.get
+                if says("version") != wire.VERSION:
+                    raise ShardserveError(
+                        f"This client cannot read version {says('version')} frames."
+                    )
+                if says("plan") != expected or says("after") != after:
+                    raise wire.FrameError("a frame answers another request, or is out of turn")
+                if says("fingerprint") != fingerprint:
+                    raise MismatchError("The server sent a frame of other data.")
+                if says("kind") == "end":
+                    return
+                if says("kind") == "error":
+                    error = from_problem(json.loads(frame.metadata["error"]))
+                    raise Busy(str(error), error.code) if error.status == Busy.status else error
+                after = f"{says('next_epoch')}:{says('next_position')}"
+                yield frame
+
+    def abort(self) -> None:
+        """From any thread: make the iteration fail soon."""
+        self.is_aborted = True
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _connected(self, sock: socket.socket) -> None:
+        self._socket = sock
+        if self.is_aborted:
+            self.abort()

@@ -1,0 +1,52 @@
+"""Drawing from several datasets by weight."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import TypeVar
+
+from . import views
+from .aio import AsyncDataset
+from .arguments import whole_number
+from .dataset import Dataset
+from .errors import RequestError
+from .reshaping import merge_presets, merge_schemas
+from .source import Description
+
+D = TypeVar("D", Dataset, AsyncDataset)
+
+
+def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int = 0) -> D:
+    """A dataset that draws records from each source in proportion to its weight.
+
+    An epoch has `length` records, or as many as the sources together. Each source goes on from
+    where the last epoch left it, and starts again, reshuffled, when it runs out.
+    """
+    is_pairs = isinstance(sources, Iterable) and not isinstance(sources, Dataset | AsyncDataset)
+    pairs = list(sources.items() if isinstance(sources, Mapping) else sources) if is_pairs else []
+    if not pairs or not all(
+        isinstance(pair, tuple | list)
+        and len(pair) == 2
+        and isinstance(pair[0], Dataset | AsyncDataset)
+        for pair in pairs
+    ):
+        raise RequestError(f"mix takes a list of (dataset, weight) pairs, not {sources!r:.200}.")
+    parts: list[Dataset] = [getattr(dataset, "_dataset", dataset) for dataset, _ in pairs]
+    weights = views.weights(weight for _, weight in pairs)
+    if length is not None:
+        length = whole_number("length", length, 1, views.MAX_MIX_LENGTH)
+    weighted = [{"view": p._view, "weight": w} for p, w in zip(parts, weights, strict=True)]
+    view = {"mix": {"sources": weighted, "length": length, "seed": views.seed_number(seed)}}
+    description = Description(
+        "+".join(part.name for part in parts),
+        views.joint_fingerprint(views.fingerprints(view)),
+        0,
+        merge_schemas([part.schema for part in parts]),
+        merge_presets([part._description.preset for part in parts]),
+    )
+    mixed = parts[0]._derive(
+        view,
+        _description=description,
+        _source=reduce(lambda one, other: one.join(other), (part._source for part in parts)),
+        _stored=tuple(stored for part in parts for stored in part._stored),
+    )
+    return AsyncDataset(mixed) if isinstance(pairs[0][0], AsyncDataset) else mixed  # type: ignore[return-value]

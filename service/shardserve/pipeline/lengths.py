@@ -1,0 +1,46 @@
+"""The lengths of records, a window of an epoch at a time, for bucketing and packing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardserve_client.schema import find_feature
+
+from .shuffles import Shuffle
+from .views.mix import Epochs
+from .views.selection import Numbers
+from .views.values import Values, layout_of
+
+
+class Lengths:
+    """With `of_values`, values are counted, rather than steps or bytes."""
+
+    def __init__(
+        self, view: Epochs, shuffle: Shuffle, names: Sequence[str], of_values: Sequence[bool] = ()
+    ) -> None:
+        self.count, self.shuffle = view.count, shuffle
+        self.key = (view.key, shuffle, tuple(names), tuple(of_values))
+        self._view = view
+        self._features = [find_feature(view.table.schema, name) for name in names]
+        self._of_values = of_values or [False] * len(names)
+        self._read = view.table.reader([layout_of(feature) for feature in self._features])
+
+    def read(self, epoch: int, start: int, stop: int) -> Numbers:
+        """A row for each feature, of the lengths at those positions."""
+        records = self._view.records(np.arange(start, stop), epoch, self.shuffle)
+        lengths = np.empty((len(self._features), len(records)), np.int64)
+        size = self._view.table.rows_at_once()
+        for at in range(0, len(records), size):
+            for row, column in enumerate(self._read(records[at : at + size])):
+                values = Values(self._features[row], column)
+                found = values.counts if self._of_values[row] else values.lengths()
+                lengths[row, at : at + size] = found
+        return lengths
+
+
+def window_around(position: int, origin: int, end: int, span: int) -> tuple[int, int]:
+    """Windows of `span` run from `origin` to `end`. A small last one joins the one before."""
+    last = max((end - origin + span // 2) // span - 1, 0)
+    number = min((position - origin) // span, last)
+    start = origin + number * span
+    return start, end if number == last else start + span

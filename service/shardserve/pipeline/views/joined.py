@@ -1,0 +1,76 @@
+"""Several tables read as one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardserve_client.columns import Array, Column, Layout, offsets_of, packed_bytes
+from shardserve_client.ragged import Ragged
+from shardserve_client.reshaping import merge_presets, merge_schemas
+
+from .selection import Numbers
+from .tables import Read, Table
+
+_LONG_ROW = 128
+
+
+class JoinedTable(Table):
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+        self.starts = offsets_of(np.array([table.records for table in tables]))
+        self.key = repr([table.key for table in tables])
+        self.schema = merge_schemas([table.schema for table in tables])
+        self.preset = merge_presets([table.preset for table in tables])
+        self.snapshots = [snapshot for table in tables for snapshot in table.snapshots]
+
+    def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        readers = [table.reader(layouts, compact) for table in self._tables]
+
+        def read(records: Numbers) -> list[Column]:
+            owners = np.searchsorted(self.starts, records, "right") - 1
+            parts = [
+                readers[owner](records[owners == owner] - self.starts[owner])
+                for owner in np.unique(owners)
+            ]
+            if len(parts) == 1:
+                return parts[0]
+            order = np.argsort(np.argsort(owners, kind="stable"))
+            return [
+                _reorder(_concatenate(columns, layout), layout, order)
+                for layout, *columns in zip(layouts, *parts, strict=True)
+            ]
+
+        return read
+
+
+def _concatenate(columns: Sequence[Column], layout: Layout) -> Column:
+    if layout.type == "bytes":
+        columns = [Column(*packed_bytes(column), *column[2:]) for column in columns]
+    fields = zip(*columns, strict=True)
+    return Column._make(None if parts[0] is None else np.concatenate(parts) for parts in fields)
+
+
+def _reorder(column: Column, layout: Layout, order: Numbers) -> Column:
+    """Row `i` of the result is row `order[i]`. `edges` follows the rows down through each level."""
+    values, sizes, counts, steps, present = column
+    edges = np.arange(len(order) + 1)
+    if steps is not None:
+        edges, steps = offsets_of(steps), steps[order]
+    if counts is not None:
+        edges, counts = offsets_of(counts)[edges], _gather(counts, edges, order)
+    else:
+        edges = edges * (layout.width or 1)
+    if sizes is not None:
+        edges, sizes = offsets_of(sizes)[edges], _gather(sizes, edges, order)
+    present = None if present is None else present[order]
+    return Column(_gather(values, edges, order), sizes, counts, steps, present)
+
+
+def _gather(items: Array, edges: Numbers, order: Numbers) -> Array:
+    if (np.diff(edges) == edges[1]).all():
+        return items.reshape(len(order), edges[1])[order].ravel()
+    if len(items) > _LONG_ROW * len(order):
+        bounds = edges.tolist()
+        return np.concatenate([items[bounds[row] : bounds[row + 1]] for row in order.tolist()])
+    gathered: Array = Ragged(items, edges)[order].values
+    return gathered
