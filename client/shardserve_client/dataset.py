@@ -12,7 +12,7 @@ from . import views
 from .arguments import one_of, whole_number
 from .batch import BatchBuilder
 from .columns import Array
-from .errors import RecordIndexError, RequestError
+from .errors import DataError, RecordIndexError, RequestError
 from .packing import Pack, PackedBuilder
 from .reshaping import rename_preset, rename_schema
 from .schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
@@ -102,6 +102,7 @@ class Dataset:
 
         Records that agree on the feature `by` stay together, and stay put when data is added.
         """
+        self._require_sound()
         if not isinstance(fractions, Mapping):
             raise RequestError(f"split takes a dict of names and fractions, not {fractions!r:.80}.")
         weights = views.weights(fractions.values())
@@ -122,6 +123,7 @@ class Dataset:
 
     def rename(self, names: Mapping[str, str | None]) -> Self:
         """Features under new names, given by their old ones. None drops a feature."""
+        self._require_sound()
         if not isinstance(names, Mapping):
             raise RequestError(f"rename takes a dict of old and new names, not {names!r:.80}.")
         names = {
@@ -165,6 +167,7 @@ class Dataset:
         length should be similar throughout a step. `pack` is the length of rows that are filled
         with several records each, or a dict of such lengths by feature.
         """
+        self._require_sound()
         if not len(self) and (what := views.summary(self._view)):
             raise RequestError(f"This view of {self.name!r} has no records: {what}.", "no_steps")
         epoch = whole_number("epoch", epoch)
@@ -201,10 +204,15 @@ class Dataset:
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
         return Stream(self._source, plan, schedule, builder, prefetch_bytes)
 
+    def _require_sound(self) -> None:
+        if self._description.refusal:
+            raise DataError(self._description.refusal, "damaged")
+
     def _extend(self, op: Mapping[str, Any]) -> Self:
         return self._derive(views.extend(self._view, op))
 
     def _derive(self, view: views.View, **changes: Any) -> Self:
+        self._require_sound()
         derived = copy.copy(self)
         vars(derived).update({"_view": view, "_count": None, **changes})
         if not derived._defers_counting:

@@ -30,7 +30,9 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
         for pair in pairs
     ):
         raise RequestError(f"mix takes a list of (dataset, weight) pairs, not {sources!r:.200}.")
-    parts: list[Dataset] = [getattr(dataset, "_dataset", dataset) for dataset, _ in pairs]
+    parts = [given if isinstance(given, Dataset) else given._dataset for given, _ in pairs]
+    for part in parts:
+        part._require_sound()
     weights = views.weights(weight for _, weight in pairs)
     if length is not None:
         length = whole_number("length", length, 1, views.MAX_MIX_LENGTH)

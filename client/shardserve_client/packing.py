@@ -12,7 +12,7 @@ from .columns import Array, offsets_of
 from .errors import DataError, RequestError, RowError, unknown_name
 from .ragged import Ragged
 from .schema import Schema
-from .specs import Fixed, Padded, Spec, VarLen
+from .specs import Padded, Spec, VarLen
 
 ROW_SIZES = ":row_sizes"
 MAX_ROW_LENGTH = 1 << 26
@@ -30,11 +30,8 @@ def packed_lengths(pack: Pack, specs: Mapping[str, Spec]) -> dict[str, int]:
         if name not in specs:
             raise RequestError(unknown_name("feature to pack called", name, specs))
         if not isinstance(specs[name], VarLen | Padded):
-            hint = " If all its records are of one length, say VarLen()." * isinstance(
-                specs[name], Fixed
-            )
             raise RequestError(
-                f"Only VarLen and Padded can be packed, but {name!r} is read as {specs[name]}.{hint}"
+                f"{name!r} is read as {specs[name]}; to pack it, read it as VarLen() or Padded()."
             )
     return {name: whole_number("pack", size, 1, MAX_ROW_LENGTH) for name, size in pack.items()}
 

@@ -53,7 +53,7 @@ class Prefetcher:
             future = self._ready[0][0]
         return bool(futures.wait([future], timeout).done)
 
-    def take(self) -> tuple[Any, Bookmark, int] | None:
+    def take(self) -> tuple[Batch, Bookmark, int] | None:
         """The next batch, the place after it and its count of errors; or None at the end.
 
         An error comes after the batches before it.

@@ -51,8 +51,10 @@ class RemoteSource:
             time.sleep(min(0.02 + waited / 10, 1.0))
         schema = self._ask(f"{path}/schema", fingerprint=fingerprint)
         preset = {name: spec_from_json(spec) for name, spec in schema["preset"].items()}
+        found = schema["fingerprint"]
+        refusal = dataset.get("error") if dataset.get("fingerprint") == found else None
         return Description(
-            name, schema["fingerprint"], schema["records"], schema_from_json(schema), preset
+            name, found, schema["records"], schema_from_json(schema), preset, refusal
         )
 
     def frames(self, plan: Plan) -> Frames:
@@ -89,7 +91,7 @@ class RemoteSource:
         return [connection.address.url for connection in self.connections]
 
     def _ask(self, path: str, body: Any = None, **query: Any) -> Any:
-        """The first answer. A silent replica is given little time at first, as others may answer."""
+        """The first answer. A silent replica gets little time at first: others may answer."""
         retrier = Retrier(self._urls, self.retry_seconds)
         due = dict.fromkeys(self.connections, 0.0)
         patience = dict.fromkeys(due, _FIRST_TRY_SECONDS if len(due) > 1 else math.inf)

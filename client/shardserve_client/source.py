@@ -28,6 +28,8 @@ class Description:
     schema: Schema
     preset: Mapping[str, Spec]
     """Specs that the server's configuration gives the dataset."""
+    refusal: str | None = None
+    """The damage that keeps it from being read in batches."""
 
 
 class Frames(Protocol):

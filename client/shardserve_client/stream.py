@@ -64,7 +64,6 @@ class Stream:
             raise
         if taken is None:
             raise StopIteration
-        batch: Batch
         batch, self._bookmark, errors = taken
         self.error_count += errors
         return batch

@@ -45,7 +45,7 @@ class Buckets:
             self._origin = window.stop + (start.position - window.stop) % stride
 
     def arrange(self, step: Step, places: Numbers) -> str | None:
-        """Change the step's places to those that bucketing puts there. Names the window left open."""
+        """Change the places to those that bucketing puts there. Names the window left open."""
         if not (window := self._window(step)):
             return None
         epoch = step.start.epoch

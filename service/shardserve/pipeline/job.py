@@ -79,6 +79,7 @@ class Job:
     def steps(self) -> Iterator[Step]:
         """With `pack`, taking a step may read records."""
         plan = self.plan
+        steps: Iterator[Step]
         if self._packer:
             steps = islice(self._packer.steps(self.start), plan.skip, None)
         else:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -21,7 +22,9 @@ from .views.resolve import Lookup, resolve
 
 def open_dataset(settings: Settings, name: str | None) -> Dataset:
     local = LocalSource(_Opened(settings, name))
-    return Dataset(local, local.snapshot(None).description)
+    snapshot = local.snapshot(None)
+    refusal = snapshot.refusal()
+    return Dataset(local, replace(snapshot.description, refusal=str(refusal) if refusal else None))
 
 
 class _Opened:

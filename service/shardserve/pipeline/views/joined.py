@@ -28,7 +28,7 @@ class JoinedTable(Table):
 
         def read(records: Numbers) -> list[Column]:
             owners = np.searchsorted(self.starts, records, "right") - 1
-            parts = [
+            parts: list[list[Column]] = [
                 readers[owner](records[owners == owner] - self.starts[owner])
                 for owner in np.unique(owners)
             ]
