@@ -1,0 +1,119 @@
+"""Reading whole columns of a snapshot, a run of records at a time, whatever they hold."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardserve.catalog.snapshot import Snapshot
+from shardserve.formats import example
+from shardserve_client.columns import Array, Column, Layout, offsets_of
+from shardserve_client.errors import DataError
+from shardserve_client.schema import Feature
+
+from ..views.selection import Everything, Selection
+from .stored import read_steps, stored_features
+
+T = TypeVar("T")
+Indices = NDArray[np.int64]
+
+_RUN_BYTES = 16 << 20
+_RUN_CELLS = 2 << 20
+
+
+class Stored(NamedTuple):
+    """One feature of a run of records."""
+
+    column: Column
+    mistyped: int = 0
+    """Records whose values are not of the feature's usual type, and are left out."""
+
+    @property
+    def counts(self) -> Array:
+        """Values in each record; for a feature list, in each step."""
+        assert self.column.counts is not None
+        return self.column.counts
+
+    def row_ends(self) -> Array:
+        """For each record, how many values there are up to its end."""
+        offsets, steps = offsets_of(self.counts), self.column.steps
+        return offsets[1:] if steps is None else offsets[offsets_of(steps)[1:]]
+
+
+def run_length(snapshot: Snapshot, features: int = 1) -> int:
+    """How many records may be in memory at once."""
+    largest = max((s.summary.record_sizes[1] for s in snapshot.shards), default=0)
+    return max(1, min(_RUN_BYTES // max(largest, 1), _RUN_CELLS // max(features, 32)))
+
+
+def scan(
+    snapshot: Snapshot,
+    features: Sequence[Feature],
+    digest: Callable[[list[Stored]], T],
+    threads: int,
+    among: Selection | None = None,
+) -> Iterator[tuple[int, T]]:
+    """Each run's length, and what `digest` makes of it on another thread, in stored order."""
+    length, chosen = run_length(snapshot, len(features)), among or Everything(snapshot.records)
+
+    def work(start: int) -> tuple[int, T]:
+        indices = chosen.records(np.arange(start, min(start + length, chosen.count)))
+        return len(indices), digest(_read(snapshot, features, indices))
+
+    pending: deque[Future[tuple[int, T]]] = deque()
+    with ThreadPoolExecutor(threads, "shardserve-scan") as pool:
+        for start in range(0, chosen.count, length):
+            pending.append(pool.submit(work, start))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _read(snapshot: Snapshot, features: Sequence[Feature], indices: Indices) -> list[Stored]:
+    """Only a feature that some record stores wrongly is read the slow way."""
+    if not features:
+        return []
+    layouts = [Layout(f.name, f.type or "bytes", keep_steps=f.feature_list) for f in features]
+    try:
+        return [Stored(column) for column in snapshot.columns(layouts).read(indices)]
+    except DataError as error:
+        if error.code != "bad_feature":
+            raise
+    if half := len(features) // 2:
+        return _read(snapshot, features[:half], indices) + _read(snapshot, features[half:], indices)
+    return [_read_leniently(snapshot, features[0], indices)]
+
+
+def _read_leniently(snapshot: Snapshot, feature: Feature, indices: Indices) -> Stored:
+    key, type = snapshot.keys[feature.name], feature.type or "bytes"
+    values: list[Any] = []
+    counts: list[int] = []
+    step_counts, mistyped = [], 0
+    for index in indices.tolist():
+        try:
+            parts = stored_features(snapshot.reader.record(index)).get(key)
+            steps = [] if parts is None else read_steps(key, parts)
+        except example.MalformedError:
+            steps = []
+        if any(len(step.items) and step.type != type for step in steps):
+            steps, mistyped = [], mistyped + 1
+        if not steps and not feature.feature_list:
+            steps = [example.NO_VALUES]
+        step_counts.append(len(steps))
+        for step in steps:
+            counts.append(len(step.items))
+            values.extend(step.items)
+    if type == "bytes":
+        sizes = np.array([len(value) for value in values], np.int64)
+        column = Column(np.frombuffer(b"".join(values), np.uint8), sizes)
+    else:
+        column = Column(np.array(values, type))
+    column = column._replace(
+        counts=np.array(counts, np.int64),
+        steps=np.array(step_counts, np.int64) if feature.feature_list else None,
+    )
+    return Stored(column, mistyped)

@@ -1,0 +1,1 @@
+"""Statistics over every record of a dataset, in one pass and in bounded memory."""

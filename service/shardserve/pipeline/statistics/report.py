@@ -1,0 +1,77 @@
+"""The statistics of a dataset, as they are served and cached."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from shardserve_client.schema import ValueType
+
+Number = int | float | str
+"""An integer past 2^53 is a string."""
+
+
+class Histogram(BaseModel):
+    edges: list[Number] = Field(description="A bin holds its left edge, and not its right.")
+    counts: list[int]
+
+
+class Distribution(BaseModel):
+    """Of finite numbers."""
+
+    min: Number
+    max: Number
+    mean: float
+    std: float = Field(description="The population's standard deviation.")
+    quantiles: dict[str, float] = Field(examples=[{"0.25": 1.0, "0.5": 2.5, "0.75": 4.0}])
+    histogram: Histogram
+
+
+class TopValue(BaseModel):
+    value: Any
+    count: int
+
+
+class ImageStatistics(BaseModel):
+    formats: dict[str, int] = Field(examples=[{"jpeg": 980, "png": 20}])
+    unreadable: int = Field(description="Those whose header cannot be read.")
+    width: Distribution | None
+    height: Distribution | None
+
+
+class FeatureStatistics(BaseModel):
+    type: ValueType | None
+    missing: int = Field(description="Records without the feature.")
+    empty: int = Field(description="Records that have it, with no values or no steps.")
+    mistyped: int = Field(description="Records that give it another type; they are left out.")
+    values: int = Field(description="In all records together.")
+    nan: int = 0
+    positive_infinity: int = 0
+    negative_infinity: int = 0
+    numbers: Distribution | None = None
+    distinct: int = Field(0, description="Among finite numbers, or bytes values.")
+    top: list[TopValue] = Field([], description="The commonest values.")
+    lengths: Distribution | None = Field(
+        None, description="Values in each record that has it; for a feature list, in each step."
+    )
+    steps: Distribution | None = None
+    sizes: Distribution | None = Field(None, description="Of bytes values.")
+    images: ImageStatistics | None = None
+    approximate: list[str] = Field(
+        [], description="The figures that are estimates.", examples=[["numbers.quantiles", "top"]]
+    )
+
+
+class Finding(BaseModel):
+    code: Literal[
+        "mixed_types", "constant", "no_values", "not_finite", "sorted", "duplicates", "shared"
+    ]
+    feature: str | None = None
+    message: str
+
+
+class Statistics(BaseModel):
+    features: dict[str, FeatureStatistics] = {}
+    duplicates: int | None = Field(None, description="Records that repeat another byte for byte.")
+    shared: dict[str, int] = Field({}, description="By sibling split, records that it has too.")
+    approximate: list[str] = Field([], description="Those of the two above that are estimates.")
+    warnings: list[Finding] = []

@@ -1,0 +1,114 @@
+"""Statistics on request: computed once, in the background, and kept in the cache folder."""
+
+import contextlib
+import hashlib
+import logging
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from shardserve.catalog.cache import CacheError
+from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.snapshot import Snapshot
+from shardserve_client.errors import UnavailableError
+
+from .compute import compute_statistics
+from .report import Statistics
+
+FORMAT_VERSION = 1
+
+_DATASETS_AT_ONCE = 2
+_MAX_THREADS = 4
+"""Each holds a run of records, and more would only wait for the one that adds them up."""
+
+logger = logging.getLogger("shardserve")
+
+
+@dataclass
+class Computation:
+    snapshot: Snapshot
+    siblings: list[Snapshot]
+    progress: float = 0.0
+    result: Future[Statistics] = field(init=False)
+
+
+class StatisticsStore:
+    """Nothing is computed unasked, since that would slow the streams."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._pool = ThreadPoolExecutor(_DATASETS_AT_ONCE, "shardserve-statistics")
+        self._computations: dict[str, Computation] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def request(self, snapshot: Snapshot) -> Computation:
+        siblings = self._siblings(snapshot)
+        with self._lock:
+            known = self._computations.get(snapshot.name)
+            if known and (known.snapshot, known.siblings) == (snapshot, siblings):
+                return known
+            computation = self._computations[snapshot.name] = Computation(snapshot, siblings)
+            computation.result = self._pool.submit(self._obtain, computation)
+            return computation
+
+    def collect(self, computation: Computation) -> Statistics:
+        """Waits for the result. After a failure, the next request tries again."""
+        if computation.result.exception():
+            with self._lock:
+                if self._computations.get(computation.snapshot.name) is computation:
+                    del self._computations[computation.snapshot.name]
+        return computation.result.result()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._pool.shutdown(cancel_futures=True)
+
+    def _siblings(self, snapshot: Snapshot) -> list[Snapshot]:
+        family = self._catalog.entry(snapshot.name).found.family
+        return [
+            self._catalog.snapshot(entry.name)
+            for entry in self._catalog.entries.values()
+            if entry.found.family == family
+            and entry.name != snapshot.name
+            and entry.status != "failed"
+        ]
+
+    def _obtain(self, computation: Computation) -> Statistics:
+        def on_progress(progress: float) -> None:
+            if self._is_closed:
+                raise UnavailableError("The server is shutting down.", "shutting_down")
+            computation.progress = progress
+
+        path = self._path(computation)
+        with contextlib.suppress(OSError, ValueError):
+            return Statistics.model_validate_json(path.read_bytes())
+        threads = min(self._catalog.settings.threads, _MAX_THREADS)
+        statistics = compute_statistics(
+            computation.snapshot, computation.siblings, threads, on_progress
+        )
+        try:
+            self._save(path, statistics)
+        except CacheError as error:
+            logger.warning(
+                "The statistics of %s are not kept. %s", computation.snapshot.name, error
+            )
+        return statistics
+
+    def _path(self, computation: Computation) -> Path:
+        snapshot = computation.snapshot
+        features = [(f.name, f.type) for f in snapshot.schema.values()]
+        siblings = [(sibling.name, sibling.fingerprint) for sibling in computation.siblings]
+        key = hashlib.sha256(ascii((snapshot.fingerprint, features, siblings)).encode())
+        folder = self._catalog.cache.folder / f"statistics-v{FORMAT_VERSION}"
+        return folder / f"{key.hexdigest()[:32]}.json"
+
+    def _save(self, path: Path, statistics: Statistics) -> None:
+        cache = self._catalog.cache
+        with cache.writing(), contextlib.suppress(Timeout):  # Another process is saving the same.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock"), timeout=0), cache.create(path) as file:
+                file.write(statistics.model_dump_json().encode())
