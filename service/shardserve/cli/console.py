@@ -1,12 +1,13 @@
 """What commands print. Results go to standard output, and everything else to standard error."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from shardserve.catalog.catalog import Catalog, Entry
@@ -32,7 +33,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     table = Table(box=None, pad_edge=False)
     for place, heading in enumerate(headings):
         is_number = any(isinstance(row[place], int) for row in rows)
-        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
+        justify: Any = "right" if is_number else "left"
+        table.add_column(printable(heading), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(f"{c:,}" if isinstance(c, int) else printable(str(c)) for c in row))
     width = None if sys.stdout.isatty() else 100_000
@@ -54,6 +56,16 @@ def wait_with_progress(catalog: Catalog) -> None:
         task = bar.add_task("", total=sum(entry.size for entry in entries))
         while not catalog.wait(0.1):
             bar.update(task, completed=sum(entry.progress * entry.size for entry in entries))
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share done."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    is_hidden = not _errors.is_terminal
+    with Progress(*columns, console=_errors, transient=True, disable=is_hidden) as bar:
+        task = bar.add_task(printable(label), total=1)
+        yield lambda done: bar.update(task, completed=done)
 
 
 def say_skipped(catalog: Catalog) -> None:

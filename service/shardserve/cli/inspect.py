@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 
-import typer
 from rich.filesize import decimal
 
 from shardserve.api.models import DatasetInfo, SchemaInfo
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.snapshot import Snapshot, describe_damage
-from shardserve_client.schema import Feature
+from shardserve.catalog.snapshot import describe_damage
+from shardserve_client import display
 from shardserve_client.specs import choose_specs
 
 from . import console, options
+from .head import head
 from .loading import indexed_catalog
+from .reporting import conclude, print_title, snapshots_of
+from .stats import stats
 
 
 def _command(
@@ -40,20 +42,12 @@ def _command(
                 threads=threads,
             )
             report(catalog, as_json)
-            for entry in catalog.entries.values():
-                console.say_troubles(entry)
-            unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
-            if any(entry.status in unfit for entry in catalog.entries.values()):
-                raise typer.Exit(1)
+            conclude(catalog, fails_on_damage)
 
         command.__name__, command.__doc__ = report.__name__, report.__doc__
         return command
 
     return decorate
-
-
-def _snapshots(catalog: Catalog) -> list[Snapshot]:
-    return [e.outcome for e in catalog.entries.values() if isinstance(e.outcome, Snapshot)]
 
 
 def _list(catalog: Catalog, as_json: bool) -> None:
@@ -93,7 +87,7 @@ def index(catalog: Catalog, as_json: bool) -> None:
 @_command()
 def count(catalog: Catalog, as_json: bool) -> None:
     """Count records: one number for one dataset, or a line for each."""
-    counts = {snapshot.name: snapshot.records for snapshot in _snapshots(catalog)}
+    counts = {snapshot.name: snapshot.records for snapshot in snapshots_of(catalog)}
     if as_json:
         datasets = [{"name": name, "records": records} for name, records in counts.items()]
         console.print_json({"datasets": datasets, "total": sum(counts.values())})
@@ -105,43 +99,26 @@ def count(catalog: Catalog, as_json: bool) -> None:
 @_command(fails_on_damage=False)
 def schema(catalog: Catalog, as_json: bool) -> None:
     """Show each feature's type, lengths and presence, and the spec that reads it."""
-    snapshots = _snapshots(catalog)
+    snapshots = snapshots_of(catalog)
     if as_json:
         console.print_json({"datasets": [SchemaInfo.of(s).model_dump() for s in snapshots]})
         return
     for place, snapshot in enumerate(snapshots):
-        records = console.counted(snapshot.records, "record")
-        print(f"{chr(10) if place else ''}{snapshot.name}: {records}, {snapshot.schema.kind}")
+        print_title(snapshot, snapshot.schema.kind, is_first=not place)
         specs = choose_specs(list(snapshot.schema), snapshot.schema, snapshot.preset)
         console.print_table(
-            ("feature", "type", "length", "steps", "bytes", "present", "spec"),
-            [(*_describe(feature), specs[name]) for name, feature in snapshot.schema.items()],
+            (*display.HEADINGS, "spec"),
+            [(*display.describe(f), specs[name]) for name, f in snapshot.schema.items()],
         )
-
-
-def _describe(feature: Feature) -> tuple[str | int, ...]:
-    def span(least: int | None, greatest: int | None) -> str:
-        if least is None:
-            return ""
-        return f"{least:,}" if least == greatest else f"{least:,}..{greatest:,}"
-
-    return (
-        feature.name,
-        feature.type or "none",
-        span(feature.min_length, feature.max_length),
-        span(feature.min_steps, feature.max_steps),
-        span(feature.min_bytes, feature.max_bytes),
-        feature.present,
-    )
 
 
 @_command(force=True)
 def verify(catalog: Catalog, as_json: bool) -> None:
     """Read every shard through, whatever is cached, and list all damage."""
     _list(catalog, as_json)
-    for snapshot in [] if as_json else _snapshots(catalog):
+    for snapshot in [] if as_json else snapshots_of(catalog):
         for damage in snapshot.damage():
             print(describe_damage(*damage))
 
 
-COMMANDS = (ls, index, count, schema, verify)
+COMMANDS = (ls, index, count, schema, head, stats, verify)

@@ -1,0 +1,97 @@
+"""`shardserve stats`."""
+
+import contextlib
+from concurrent.futures import wait
+
+from shardserve.catalog.naming import printable
+from shardserve.catalog.snapshot import Snapshot
+from shardserve.pipeline.statistics.report import Distribution, FeatureStatistics, Statistics
+from shardserve.pipeline.statistics.store import StatisticsStore
+
+from . import console, options
+from .loading import indexed_catalog
+from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
+
+_HEADINGS = "feature type missing empty length distinct min median max mean std notes"
+_SHOWN_VALUES = 3
+_FEW_NUMBERS = 10
+
+
+def stats(
+    paths: options.Paths = None,
+    as_json: options.AsJson = False,
+    config: options.Config = None,
+    cache_dir: options.CacheDir = None,
+    cache_size: options.CacheSize = None,
+    on_damage: options.OnDamage = None,
+    threads: options.Threads = None,
+) -> None:
+    """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
+    flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
+    catalog = indexed_catalog(config, False, paths=paths, threads=threads, **flags)
+    documents = []
+    with contextlib.closing(StatisticsStore(catalog)) as store:
+        for place, snapshot in enumerate(snapshots_of(catalog)):
+            statistics = _compute(store, snapshot)
+            if as_json:
+                about = {"fingerprint": snapshot.fingerprint, "records": snapshot.records}
+                documents.append({"name": snapshot.name, **about, **statistics.model_dump()})
+                continue
+            print_title(snapshot, snapshot.schema.kind, is_first=not place)
+            rows = [_row(name, feature) for name, feature in statistics.features.items()]
+            console.print_table(_HEADINGS.split(), rows)
+            for warning in statistics.warnings:
+                print(printable(f"Warning: {warning.message}"))
+    if as_json:
+        console.print_json({"datasets": documents})
+    conclude(catalog)
+
+
+def _compute(store: StatisticsStore, snapshot: Snapshot) -> Statistics:
+    computation = store.request(snapshot)
+    with console.progress_bar(f"Reading {snapshot.name}") as report:
+        while not wait([computation.result], 0.1).done:
+            report(computation.progress)
+    return store.collect(computation)
+
+
+def _row(name: str, feature: FeatureStatistics) -> list[str | int]:
+    def mark(figure: str) -> str:
+        return "~" if figure in feature.approximate else ""
+
+    figures = [""] * 5
+    if numbers := feature.numbers:
+        values = (numbers.min, numbers.quantiles["0.5"], numbers.max, numbers.mean, numbers.std)
+        figures = [short_number(value) for value in values]
+        figures[1] = mark("numbers.quantiles") + figures[1]
+    return [
+        name,
+        feature.type or "none",
+        feature.missing,
+        feature.empty,
+        (f"{_span(feature.steps)} x " if feature.steps else "") + _span(feature.lengths),
+        f"{mark('distinct')}{feature.distinct:,}",
+        *figures,
+        ", ".join(_notes(feature, mark("top"))),
+    ]
+
+
+def _span(found: Distribution | None) -> str:
+    if found is None:
+        return ""
+    return f"{found.min}" if found.min == found.max else f"{found.min}..{found.max}"
+
+
+def _notes(feature: FeatureStatistics, mark: str) -> list[str]:
+    odd = {"NaN": feature.nan, "+inf": feature.positive_infinity, "-inf": feature.negative_infinity}
+    notes = [f"{count:,} {name}" for name, count in odd.items() if count]
+    if images := feature.images:
+        notes += [f"{count:,} {format}" for format, count in images.formats.items()]
+        return [*notes, f"{_span(images.width)} x {_span(images.height)} pixels"]
+    repeated = [top for top in feature.top[:_SHOWN_VALUES] if top.count > 1]
+    if feature.type == "bytes":
+        notes += [f"{short_bytes(top.value, 24)} ({mark}{top.count:,})" for top in repeated]
+        return notes or [f"{_span(feature.sizes)} bytes"] * bool(feature.sizes)
+    if feature.distinct <= _FEW_NUMBERS:
+        notes += [f"{short_number(top.value)} ({top.count:,})" for top in repeated]
+    return notes
