@@ -1,9 +1,51 @@
 """Choosing a stream's format by the request's `Accept`."""
 
+import re
+from importlib.util import find_spec
+
 from shardserve.pipeline.job import Job
+from shardserve_client import wire
+from shardserve_client.errors import RequestError
 
 from .frames import Encoder, FrameEncoder
+from .json_lines import JsonLinesEncoder
+
+ARROW = "application/vnd.apache.arrow.stream"
+JSON_LINES = ("application/x-ndjson", "application/jsonl", "application/jsonlines")
+
+_FRAMES = (wire.MEDIA_TYPE, "application/octet-stream", "application/*", "*/*")
+_QUALITY = re.compile(r";\s*q=([01](?:\.\d*)?)")
+
+
+class NotAcceptableError(RequestError):
+    code = "not_acceptable"
+    status = 406
 
 
 def choose_encoder(accept: str | None, job: Job, plan_id: str) -> Encoder:
-    return FrameEncoder(job, plan_id)
+    wanted = _preferences(accept or "*/*")
+    for media_type in wanted:
+        if media_type in _FRAMES:
+            return FrameEncoder(job, plan_id)
+        if media_type in JSON_LINES:
+            return JsonLinesEncoder(job, media_type)
+        if media_type == ARROW and find_spec("pyarrow"):
+            from .arrow import ArrowEncoder
+
+            return ArrowEncoder(job, media_type)
+    if ARROW in wanted:
+        raise NotAcceptableError("Arrow needs pyarrow on the server: install the `arrow` extra.")
+    raise NotAcceptableError(
+        f"Batches cannot be sent as {accept!r}: accept {wire.MEDIA_TYPE}, {ARROW} or "
+        f"{JSON_LINES[0]}."
+    )
+
+
+def _preferences(accept: str) -> list[str]:
+    """Media types, best first. At equal quality, one that is named outranks a wildcard."""
+    ranks = {}
+    for offer in accept.lower().split(","):
+        media_type = offer.partition(";")[0].strip()
+        if quality := float(found[1]) if (found := _QUALITY.search(offer)) else 1.0:
+            ranks[media_type] = (-quality, "*" in media_type)
+    return sorted(ranks, key=ranks.__getitem__)

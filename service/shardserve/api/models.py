@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.catalog import Catalog, Entry, Status
 from shardserve.catalog.files import Skipped
@@ -15,6 +15,17 @@ from shardserve_client.specs import choose_specs, spec_to_json
 _LISTED_DAMAGE = 100
 _LISTED_SKIPPED = 1000
 
+_DATASET_EXAMPLE: dict[str, Any] = {
+    "name": "mnist.train",
+    "status": "ready",
+    "progress": 1.0,
+    "shards": 4,
+    "bytes": 20_160_000,
+    "records": 60_000,
+    "kind": "example",
+    "fingerprint": "5e0c41d7a2b94f38816c07de93ab52f1",
+}
+
 
 class DamageInfo(BaseModel):
     shard: str
@@ -25,6 +36,8 @@ class DamageInfo(BaseModel):
 
 
 class DatasetInfo(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [_DATASET_EXAMPLE]})
+
     name: str
     status: Status
     progress: float = Field(description="Of indexing, from 0 to 1.")
@@ -104,7 +117,7 @@ class SchemaInfo(BaseModel):
 
 
 class ShardInfo(BaseModel):
-    name: str
+    name: str = Field(examples=["mnist-train.tfrecord-00000-of-00004"])
     records: int
     first_index: int = Field(description="The dataset's number for this shard's first record.")
     bytes: int

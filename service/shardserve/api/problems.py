@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -20,6 +21,13 @@ class Problem(BaseModel):
     status: int
     code: str = Field(description="Stable between releases.", examples=["unknown_dataset"])
     detail: str
+
+
+_DOCUMENTED = {
+    "description": "A problem document.",
+    "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+}
+RESPONSES: dict[int | str, dict[str, Any]] = {"4XX": _DOCUMENTED, "5XX": _DOCUMENTED}
 
 
 def respond(error: ShardserveError, headers: Mapping[str, str] | None = None) -> JSONResponse:

@@ -12,6 +12,7 @@ from shardserve_client.wire import Piece
 _DRAIN_SECONDS = 1.0
 _EXTENSION = "shardserve.transport"
 _FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
+_HELD_BYTES = 2
 
 
 class Protocol(HttpToolsProtocol):
@@ -28,16 +29,28 @@ class Protocol(HttpToolsProtocol):
         self.loop.call_later(_DRAIN_SECONDS, self.transport.abort)
 
 
+class Unfinished(bytes):
+    """A piece whose end is held back until the next write, so that a stream in a format with no
+    end marker never stops where a whole one might."""
+
+
+class LastWords(bytes):
+    """A piece after which the connection is closed with the response unfinished, so that any
+    HTTP client knows that the stream failed."""
+
+
 class Body:
     """A chunked response's body. Under any other ASGI server it falls back on plain `send`."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
         self._send = send
+        self._held = b""
         extension = (scope.get("extensions") or {}).get(_EXTENSION, {})
         self._transport: asyncio.Transport | None = extension.get("transport")
 
     async def write(self, pieces: Sequence[Piece], patience: float) -> bool:
         """Returns once the socket has taken the pieces: False if the reader has gone or stalled."""
+        pieces = self._hold_back(pieces)
         if not (size := sum(map(len, pieces))):
             return True
         if (transport := self._transport) is None:
@@ -45,7 +58,7 @@ class Body:
                 await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience)
             except (TimeoutError, OSError):
                 return False
-            return True
+            return not isinstance(pieces[-1], LastWords)
 
         if not transport.is_closing():
             transport.writelines([b"%x\r\n" % size, *pieces, b"\r\n"])
@@ -57,9 +70,21 @@ class Body:
             except TimeoutError:
                 if transport.get_write_buffer_size() >= unsent:
                     transport.abort()
+        if isinstance(pieces[-1], LastWords):
+            transport.close()
         if transport.is_closing():
             await asyncio.sleep(0)  # Lets uvicorn hear of it, and not take us for unfinished.
         return not transport.is_closing()
 
     async def end(self) -> None:
         await self._send({**_FLUSH, "more_body": False})
+
+    def _hold_back(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        if self._held:
+            pieces, self._held = [self._held, *pieces], b""
+        if not pieces or not isinstance(pieces[-1], Unfinished):
+            return pieces
+        if len(pieces[-1]) < _HELD_BYTES:
+            pieces = [b"".join(pieces)]
+        self._held = bytes(pieces[-1][-_HELD_BYTES:])
+        return [*pieces[:-1], memoryview(pieces[-1])[:-_HELD_BYTES]]

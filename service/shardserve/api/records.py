@@ -1,105 +1,104 @@
-"""Routes that show single records."""
+"""Routes that show records."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated
+from urllib.parse import quote, urlencode
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.formats import example
-from shardserve_client.lossless import to_json
-from shardserve_client.schema import RECORD, ValueType
+from shardserve.pipeline.inspection.records import (
+    Presentation,
+    RecordInfo,
+    RecordPlace,
+    choose_features,
+    show_record,
+)
+from shardserve.pipeline.inspection.selection import Choice, choose_records
+from shardserve_client.arguments import MAX_INT64
 
-from .dependencies import TheSnapshot
+from .dependencies import TheCatalog, TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets/{name}/records", tags=["records"])
 
 _PAGE_BYTES = 32 << 20
-
-
-class RecordPlace(BaseModel):
-    index: int = Field(description="Its number in the dataset.")
-    shard: str
-    record: int = Field(description="Its number in the shard.")
-    offset: int = Field(description="In a compressed shard, this counts inflated bytes.")
-    size: int
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, index: int) -> Self:
-        place = snapshot.reader.place(index)
-        label = place.shard.file.label
-        return cls(
-            index=index, shard=label, record=place.record, offset=place.offset, size=place.length
-        )
-
-
-class RecordInfo(RecordPlace):
-    features: dict[str, list[Any]] = Field(
-        {}, description="Values by name; for a feature list, a list of them for each step."
-    )
-    types: dict[str, ValueType | None] = {}
-    malformed: list[str] = Field([], description="Features that cannot be parsed.")
+_WAIT_SECONDS = 25
+"""Less than proxies allow. A longer scan answers 503, and goes on."""
 
 
 class RecordPage(BaseModel):
-    total: int
+    total: int = Field(description="The records that match, in the whole dataset.")
     records: list[RecordInfo] = Field(description="Fewer than asked for, if they are large.")
 
 
-class PageQuery(BaseModel):
+class RecordQuery(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    offset: int = Field(0, ge=0)
-    limit: int = Field(20, ge=0, le=1000)
-    fingerprint: str | None = None
+    features: list[str] | None = Field(None, description="Names, repeated or joined by commas.")
+    max_values: int = Field(
+        Presentation.max_values, ge=1, le=MAX_INT64, description="Shown of each feature."
+    )
+    max_bytes: int = Field(
+        Presentation.max_bytes, ge=0, le=MAX_INT64, description="Shown of each bytes value."
+    )
+    whole: bool = Field(False, description="Cut nothing, and give media as base64, not as links.")
+    fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
 
+    def presentation(self, snapshot: Snapshot, request: Request) -> Presentation:
+        root = request.scope.get("root_path", "")
+        records = f"{root}/v1/datasets/{quote(snapshot.name, safe='')}/records"
 
-def _show(snapshot: Snapshot, index: int) -> RecordInfo:
-    info, record = RecordInfo.of(snapshot, index), snapshot.reader.record(index)
-    if snapshot.schema.kind == "bytes":
-        info.features, info.types = {RECORD: to_json([record])}, {RECORD: "bytes"}
-        return info
-    stored = {(entry.key, entry.is_list): entry.parts for entry in example.outline(record).entries}
-    for name, key in snapshot.keys.items():
-        if key not in stored:
-            continue
-        try:
-            steps = (
-                example.read_steps(stored[key]) if key[1] else [example.read_feature(stored[key])]
+        def link(route: str, index: int, feature: str, step: int, item: int) -> str:
+            place = {"step": step, "item": item}
+            query = {"feature": feature, **{name: at for name, at in place.items() if at}}
+            return (
+                f"{records}/{index}/{route}?{urlencode(query)}&fingerprint={snapshot.fingerprint}"
             )
-        except example.MalformedError:
-            info.malformed.append(name)
-            continue
-        values = [to_json(list(step.items)) for step in steps]
-        info.features[name] = values if key[1] else values[0]
-        info.types[name] = next((step.type for step in steps if step.type), None)
-    return info
+
+        features = choose_features(self.features, snapshot.schema)
+        return Presentation(features, self.max_values, self.max_bytes, self.whole, link)
+
+
+class PageQuery(RecordQuery):
+    offset: int = Field(0, ge=0, le=MAX_INT64)
+    limit: int = Field(20, ge=0, le=1000)
+    where: str | None = Field(None, description="A filter.", examples=["label == 1"])
+    search: str | None = Field(
+        None, max_length=1000, description="Text to find in any bytes feature, in any case."
+    )
+    shuffle: bool = Field(False, description="Make the first page a random sample.")
+    seed: int = Field(0, ge=-(2**63), lt=2**64)
 
 
 @router.get("")
-def list_records(snapshot: TheSnapshot, query: Annotated[PageQuery, Query()]) -> RecordPage:
+def list_records(
+    request: Request,
+    catalog: TheCatalog,
+    snapshot: TheSnapshot,
+    query: Annotated[PageQuery, Query()],
+) -> RecordPage:
+    """A page of the records that match, in stored order or shuffled."""
+    how = query.presentation(snapshot, request)
+    choice = Choice(query.where, query.search, query.seed if query.shuffle else None)
+    page, threads = range(query.offset, query.offset + query.limit), catalog.settings.threads
+    total, indices = choose_records(snapshot, choice, page, threads, _WAIT_SECONDS)
     records, size = [], 0
-    for index in range(query.offset, min(query.offset + query.limit, snapshot.records)):
-        records.append(_show(snapshot, index))
-        if (size := size + records[-1].size) > _PAGE_BYTES:
+    for index in indices:
+        records.append(show_record(snapshot, index, how))
+        size += records[-1].size if how.whole else len(records[-1].model_dump_json())
+        if size > _PAGE_BYTES:
             break
-    return RecordPage(total=snapshot.records, records=records)
+    return RecordPage(total=total, records=records)
 
 
 @router.get("/{index}")
-def get_record(snapshot: TheSnapshot, index: int) -> RecordInfo:
-    return _show(snapshot, index)
+def get_record(
+    request: Request, snapshot: TheSnapshot, index: int, query: Annotated[RecordQuery, Query()]
+) -> RecordInfo:
+    return show_record(snapshot, index, query.presentation(snapshot, request))
 
 
 @router.get("/{index}/place")
 def get_record_place(snapshot: TheSnapshot, index: int) -> RecordPlace:
+    """Where a record is stored."""
     return RecordPlace.of(snapshot, index)
-
-
-@router.get("/{index}/raw", response_class=Response)
-def get_raw_record(snapshot: TheSnapshot, index: int) -> Response:
-    return Response(
-        snapshot.reader.record(index),
-        media_type="application/octet-stream",
-        headers={"X-Content-Type-Options": "nosniff"},
-    )

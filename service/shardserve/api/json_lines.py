@@ -1,0 +1,39 @@
+"""Batches as JSON Lines: a line for each record.
+
+The format has no end marker. So a batch's last line is finished only by the next write, and a
+stream that stops between batches does not parse.
+"""
+
+import json
+from itertools import compress
+
+from shardserve.pipeline.inspection.tables import Tables, columns_of
+from shardserve.pipeline.job import Job
+from shardserve_client.errors import ShardserveError, to_problem
+from shardserve_client.lossless import to_json
+from shardserve_client.schedule import Cursor, Step
+from shardserve_client.wire import Piece
+
+from .protocol import LastWords, Unfinished
+
+_TIGHT = (",", ":")
+
+
+class JsonLinesEncoder:
+    def __init__(self, job: Job, media_type: str) -> None:
+        self.media_type = media_type
+        self._tables = Tables(job)
+
+    def batch(self, step: Step, previous: Cursor) -> list[Piece]:
+        batch = self._tables.batch(step)
+        columns = {name: to_json(values.tolist()) for name, values in columns_of(batch).items()}
+        rows = compress(zip(*columns.values(), strict=True), batch.mask)
+        lines = (
+            json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) for row in rows
+        )
+        return [Unfinished("".join(f"{line}\n" for line in lines).encode())]
+
+    def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
+        if error is None:
+            return []
+        return [LastWords(f"error: {json.dumps(to_problem(error))}\n".encode())]

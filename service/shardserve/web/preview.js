@@ -1,0 +1,106 @@
+// The Batch preview tab: choose specs, a seed and a step, and see what training gets.
+
+import { own, post } from "./api.js";
+import { drawBox } from "./boxes.js";
+import { badge, button, fill, form, h, loadInto, select, table } from "./dom.js";
+import { visible } from "./format.js";
+import { fitting, picture, playOnHover } from "./pictures.js";
+import { changed, go } from "./route.js";
+import { HINTS, orderOf, parseOptions, servedSpecs, specsJson, specsOf } from "./specs.js";
+import { className, valueText } from "./values.js";
+
+const LABELS = { batch_size: "Batch size", seed: "Seed", epoch: "Epoch", step: "Step" };
+const MAX_EDITED = 300;
+const SHOWN_VALUES = 8;
+
+export function previewTab(source) {
+  const [editor, result] = [h("div"), h("div.stack")];
+  let drawn, edited;
+
+  async function load(view) {
+    const [specs, order] = [await specsOf(source, view), orderOf(view)];
+    if (edited !== JSON.stringify(specs)) fill(editor, specEditor(source, specs, order));
+    edited = JSON.stringify(specs);
+    for (const [name, value] of Object.entries(order)) editor.querySelector(`[name=${name}]`).value = value;
+    const numbers = Object.entries(order).map(([name, digits]) => `"${name}":${digits}`);
+    const body = `{"features":${specsJson(specs)},"where":${JSON.stringify(view.where ?? null)},${numbers}}`;
+    const filter = view.where && h("p.faint", "Filtered by ", h("code", view.where));
+    return [filter, showBatch(source, specs, await post(source.url("preview"), body))];
+  }
+
+  return {
+    element: h("div.stack", editor, result),
+    async show(view) {
+      const key = JSON.stringify({ ...view, record: undefined });
+      if (key === drawn) return;
+      drawn = key;
+      await loadInto(result, () => load(view));
+    },
+  };
+}
+
+function specEditor(source, specs, order) {
+  const all = { ...servedSpecs(source), ...specs };
+  const rows = Object.entries(all).slice(0, MAX_EDITED).map(([name, [kind, text]]) => {
+    const use = h("input", { type: "checkbox", checked: Boolean(own(specs, name)) });
+    const options = h("input.mono", { type: "text", value: text, placeholder: HINTS[kind], spellcheck: "false", "aria-label": `Options of ${name}` });
+    const onchange = () => Object.assign(options, { value: "", placeholder: HINTS[menu.value] });
+    const menu = select(Object.keys(HINTS), kind, { "aria-label": `Spec of ${name}`, onchange });
+    const element = h("tr", h("th", h("label", use, h("span.mono", visible(name)))), h("td", menu), h("td", options));
+    return { element, read: () => (use.checked ? [[name, [menu.value, options.value]]] : []) };
+  });
+  const chosen = () => JSON.stringify(Object.fromEntries(rows.flatMap(({ read }) => read())));
+  const field = ([name, label]) => h("label", label, h("input", { name, type: "number", required: true, value: order[name], min: name === "seed" ? null : Number(name === "batch_size") }));
+  const next = () => (element.elements.step.stepUp(), element.requestSubmit());
+  const element = form(
+    "form.stack",
+    (fields) => go({ ...fields, specs: chosen() }),
+    table(["Feature", "Spec", "Options"], rows.map((row) => row.element), "div.card.scroll.specs"),
+    h("div.row", Object.entries(LABELS).map(field), h("button.primary", "Show batch"), button("Next step", next)),
+  );
+  return element;
+}
+
+const shapeText = (shape) => `[${shape.map((size) => size ?? "…").join(", ")}]`;
+const hasImages = (output) => output.rows.some(({ images }) => images.length);
+
+function showBatch(source, specs, { indices, errors, outputs }) {
+  const entries = Object.entries(outputs);
+  const plain = entries.filter(([, output]) => !hasImages(output));
+  const about = (output) => h("span.faint", `${output.dtype} ${shapeText(output.shape)}`);
+  const link = (index) => ({ href: changed({ record: index }) });
+
+  const gallery = ([name, output]) => {
+    const boxes = entries.find(([other]) => specs[other][0] === "Boxes" && parseOptions(other, specs[other][1]).image === name)?.[1];
+    const tile = (row, at) => h("a.card.tile", link(indices[at]), h("span.stage", pixels(row, output, boxes?.rows[at])), h("span.caption.faint", `#${indices[at]}`));
+    const note = output.is_rescaled && badge("stretched to 0–255 for display", "warning");
+    return [h("div.row", h("b.mono", visible(name)), about(output), note), h("div.grid", output.rows.map(tile))];
+  };
+  const headings = plain.map(([name, output]) => h("th", h("b", { title: name }, visible(name)), about(output)));
+  const row = (index, at) => h("tr", h("th.number", h("a", link(index), index)), plain.map(([name, output]) => h("td", cell(source.features.get(name), output, output.rows[at]))));
+  const total = entries[0][1].shape[0];
+  return [
+    total > indices.length && h("p.faint", `The first ${indices.length} of ${total} rows.`),
+    Object.entries(errors).map(([at, error]) => h("div.notice.warning", `Row ${at} is masked: ${error}`)),
+    entries.filter(([, output]) => hasImages(output)).map(gallery),
+    plain.length > 0 && h("div.card.scroll.records", h("table", h("thead", h("tr", h("th.number", "#"), headings)), h("tbody", indices.map(row)))),
+  ];
+}
+
+function pixels({ images, shape }, output, boxes) {
+  if (!images.length) return h("span.absent", "not shown");
+  const isPlanar = /[( ]layout='CHW'/.test(output.spec);
+  const [height, width] = shape.length === 2 || isPlanar ? shape.slice(-2) : shape.slice(-3);
+  const sides = boxes?.values ?? [];
+  const element = picture(images[0], { height, width }, [], fitting({ height, width }));
+  for (let at = 0; at + 4 <= sides.length; at += 4) element.append(drawBox({ sides: sides.slice(at, at + 4) }));
+  if (images.length > 1) playOnHover(element, images);
+  return element;
+}
+
+function cell(feature, { dtype }, { shape, values, length }) {
+  const type = (value) => (dtype === "object" && typeof value !== "number" ? "bytes" : dtype);
+  const texts = values.slice(0, SHOWN_VALUES).map((value) => className(feature, value) ?? valueText(value, type(value)));
+  const text = shape.length ? `[${texts.join(", ")}${values.length > SHOWN_VALUES ? ", …" : ""}]` : texts[0];
+  return h("div.brief", h("span.values", text), length != null && badge(`length ${length}`));
+}
