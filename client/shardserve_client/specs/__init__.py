@@ -4,21 +4,30 @@ from collections.abc import Iterable, Mapping
 
 from ..errors import RequestError
 from ..schema import Schema, find_feature
+from .arrays import Audio, Tensor
 from .base import Binding, Output, Spec, spec_from_json, spec_to_json
-from .decoded import Raw, Text
+from .boxes import Boxes
+from .images import Image, Video
+from .raw import Raw
 from .stored import Fixed, Padded, Record, VarLen, infer_spec
+from .text import Text
 
 __all__ = [
+    "Audio",
     "Binding",
+    "Boxes",
     "Features",
     "Fixed",
+    "Image",
     "Output",
     "Padded",
     "Raw",
     "Record",
     "Spec",
+    "Tensor",
     "Text",
     "VarLen",
+    "Video",
     "bind",
     "choose_specs",
     "spec_from_json",
@@ -50,6 +59,8 @@ def choose_specs(features: Features, schema: Schema, preset: Mapping[str, Spec])
         specs[name] = spec or preset.get(name) or infer_spec(find_feature(schema, name))
     if not specs:
         raise RequestError("features is empty: name at least one, or pass None for all.")
+    for spec in specs.values():
+        spec._check_among(specs)
     return specs
 
 

@@ -21,6 +21,8 @@ class Output(NamedTuple):
     lengths: Array | None = None
     present: Array | None = None
     transforms: Array | None = None
+    geometry: Array | None = None
+    """For each row's image: the scale and shift of x and of y, its stored size, and its new one."""
     errors: Sequence[RowError] = ()
     """Rows to mask, where the spec asks for that rather than an error."""
 
@@ -71,6 +73,9 @@ class Spec:
         ordered = sorted(fields(self), key=lambda field: bool(field.kw_only))
         values = ((field, getattr(self, field.name)) for field in ordered)
         return {field.name: value for field, value in values if value != field.default}
+
+    def _check_among(self, specs: Mapping[str, "Spec"]) -> None:
+        """Refuse to be one of these, if it needs an output that they lack."""
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         raise NotImplementedError

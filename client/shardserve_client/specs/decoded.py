@@ -1,253 +1,167 @@
-"""Specs that turn each bytes value into something else."""
+"""What specs share that turn each bytes value into something else."""
 
-import codecs
-import math
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from ..arguments import whole_number
-from ..columns import Array, Column, Layout, object_array, offsets_of, packed_bytes, stored_values
-from ..errors import RequestError, RowError
+from ..arguments import one_of
+from ..columns import Array, Column, Layout, object_array
+from ..errors import RowError
 from ..ragged import Ragged
-from ..schema import Feature, Schema, find_feature
+from ..schema import Feature
 from . import rows
-from .base import Binding, Output, Spec, as_tuple
-from .numbers import Numeric, numeric_dtype
+from .base import Output
+from .numbers import Numeric
+
+Faults = Mapping[int, str]
+"""What is wrong, by the number of the value (or row) that it is wrong with."""
 
 
-def values_layout(feature: Feature, has_default: bool, ragged_if_optional: bool = False) -> Layout:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Decoded(Numeric, abstract=True):
+    """With `on_error="mask"`, a row that cannot be decoded is masked, and holds zeros."""
+
+    on_error: Literal["error", "mask"] = "error"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("on_error", self.on_error, "error", "mask")
+
+    @property
+    def _tolerates_absence(self) -> bool:
+        return self.default is not None or self.on_error == "mask"
+
+    def _finish(self, output: Output, axes_after_channel: int = 0) -> Output:
+        """Raise or mask the output's errors, then cast and normalise."""
+        if output.errors and self.on_error == "error":
+            raise output.errors[0]
+        if not self._converts:
+            return output
+
+        def convert(items: Array) -> Array:
+            if items.dtype != object:
+                return self._convert(items, axes_after_channel)
+            for place in np.ndindex(items.shape):
+                try:
+                    items[place] = self._convert(items[place][None], axes_after_channel)[0, ...]
+                except RowError as error:
+                    raise RowError(place[0], error.problem) from None
+            return items
+
+        value = output.value
+        converted = rows.map_items(value, convert) if isinstance(value, Ragged) else convert(value)
+        return output._replace(value=converted)
+
+
+def values_layout(feature: Feature, optional: bool, ragged: bool = False) -> Layout:
     """A row for each record as the schema shapes it: one value, n values, or any number."""
     if feature.feature_list:
         return Layout(feature.name, "bytes", 1 if feature.length == 1 else None, keep_steps=True)
-    single = feature.max_length <= 1 and (has_default or not ragged_if_optional)
-    width = 1 if single else feature.length
-    return Layout(feature.name, "bytes", width, required=not has_default)
+    width = None if ragged else 1 if feature.max_length <= 1 else feature.length
+    return Layout(feature.name, "bytes", width, required=not optional)
 
 
-def arrange(
-    layout: Layout,
-    column: Column,
-    count: int,
-    decode: Callable[[Array | None], Array],
-    default: Array | None,
-) -> Output:
-    """Decode a column's `count` values and lay them out in rows.
-
-    `decode` gives an item for each value, or for each that a mask chooses, and raises RowError
-    with the item's number. `default` is one item.
-    """
-    if layout.width is None or layout.keep_steps:
-        ragged = rows.ragged_rows(np.empty(count, bool), column, 1)
-        ragged = rows.map_items(ragged, lambda _: decode(None))
-        if default is None:
-            return Output(ragged)
-        return Output(rows.fill_empty_rows(ragged, default[None]), None, ragged.lengths > 0)
-
-    width, present = layout.width, column.present
-    chosen = None if present is None or present.all() else np.repeat(present, width)
-    try:
-        items = decode(chosen)
-    except RowError as error:
-        place = error.row if chosen is None else np.flatnonzero(chosen)[error.row]
-        raise RowError(place // width, error.problem) from None
-    if chosen is not None:
-        decoded, items = items, np.empty((count, *items.shape[1:]), items.dtype)
-        items[chosen], items[~chosen] = decoded, default
-    if width > 1:
-        items = items.reshape(count // width, width, *items.shape[1:])
-    return Output(items, None, present)
-
-
-def convert_output(spec: Numeric, output: Output, axes_after_channel: int = 0) -> Output:
-    """Apply the spec's cast and normalisation to decoded arrays, however they are held."""
-    if not spec._converts:
-        return output
-
-    def convert(items: Array) -> Array:
-        if items.dtype != object:
-            return spec._convert(items, axes_after_channel)
-        for place in np.ndindex(items.shape):
-            try:
-                items[place] = spec._convert(items[place][None], axes_after_channel)[0]
-            except RowError as error:
-                raise RowError(place[0], error.problem) from None
-        return items
-
-    value = output.value
-    converted = rows.map_items(value, convert) if isinstance(value, Ragged) else convert(value)
-    return output._replace(value=converted)
-
-
-@dataclass(frozen=True, repr=False)
-class Text(Spec):
-    """Bytes values as `str`, in the shape that they would have as bytes."""
-
-    encoding: str = "utf-8"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        try:
-            "".encode(codecs.lookup(self.encoding).name)
-        except (LookupError, TypeError):
-            raise RequestError(f"There is no text encoding {self.encoding!r}.") from None
-
-    def _bind(self, key: str, schema: Schema) -> Binding:
-        default = None
-        if self.default is not None:
-            default = rows.default_array(self.default, np.dtype(object), key, text=True)
-            default = rows.default_row(default, (), key)
-        feature = find_feature(schema, key)
-        layout = values_layout(feature, default is not None, ragged_if_optional=True)
-
-        def build(columns: Sequence[Column]) -> Output:
-            values = stored_values(columns[0], "bytes")
-
-            def decode(chosen: Array | None) -> Array:
-                return self._decode((values if chosen is None else values[chosen]).tolist())
-
-            return arrange(layout, columns[0], len(values), decode, default)
-
-        return Binding((layout,), build)
-
-    def _decode(self, values: list[bytes]) -> Array:
-        texts: list[str] = []
-        try:
-            for value in values:
-                texts.append(value.decode(self.encoding))
-        except UnicodeError as error:
-            raise RowError(len(texts), f"is not {self.encoding} text ({error})") from None
-        return object_array(texts, len(texts))
-
-
-@dataclass(frozen=True, repr=False)
-class Raw(Numeric):
-    """Bytes read as an array of `stored_dtype`, little-endian unless it says otherwise.
-
-    A size in `shape` may be -1, or the name of an int64 feature. `transpose` then reorders the
-    axes: `(1, 2, 0)` makes planar pixels HWC.
-    """
-
-    stored_dtype: Any
-    shape: Any = (-1,)
-    transpose: Any = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        dtype = numeric_dtype("stored_dtype", self.stored_dtype)
-        shape = tuple(
-            size if isinstance(size, str) else whole_number("Each size in shape", size, -1)
-            for size in as_tuple(self.shape)
-        )
-        if shape.count(-1) > 1 or 0 in shape:
-            raise RequestError(f"shape may have one -1 and no 0, so {shape} will not do.")
-        self._set(stored_dtype=dtype.str if dtype.str[0] == ">" else dtype.name, shape=shape)
-        if self.transpose is not None:
-            axes = tuple(whole_number("Each axis", axis) for axis in as_tuple(self.transpose))
-            if sorted(axes) != list(range(len(shape))):
-                raise RequestError(f"transpose must reorder {len(shape)} axes; {axes} does not.")
-            self._set(transpose=axes)
-
-    def _bind(self, key: str, schema: Schema) -> Binding:
-        feature = find_feature(schema, key)
-        layout = values_layout(feature, self.default is not None)
-        named = [size for size in self.shape if isinstance(size, str)]
-        size_layouts = [
-            Layout(find_feature(schema, name).name, "int64", 1, required=self.default is None)
-            for name in named
-        ]
-        shape = None if named else self._fixed_shape(feature)
-        default = self._default_item(key, shape)
-
-        def build(columns: Sequence[Column]) -> Output:
-            data, sizes = packed_bytes(columns[0])
-
-            def decode(chosen: Array | None) -> Array:
-                keep = slice(None) if chosen is None else chosen
-                if shape is not None:
-                    return self._view(data, sizes[keep], shape)
-                owners = _row_of_each_value(layout, columns[0], len(sizes))[keep]
-                named_sizes = [column.values[owners].tolist() for column in columns[1:]]
-                return self._view_each(
-                    data, sizes[keep], dict(zip(named, named_sizes, strict=True))
-                )
-
-            return convert_output(self, arrange(layout, columns[0], len(sizes), decode, default))
-
-        return Binding((layout, *size_layouts), build)
-
-    def _fixed_shape(self, feature: Feature) -> tuple[int, ...] | None:
-        if -1 not in self.shape:
-            return tuple(self.shape)
-        if feature.max_bytes and feature.min_bytes == feature.max_bytes:
-            return self._resolve(self.shape, feature.max_bytes)
-        return None
-
-    def _resolve(self, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
-        """Replace -1 by as much as fits in `size` bytes."""
-        others = abs(math.prod(shape)) * np.dtype(self.stored_dtype).itemsize
-        return tuple(size // max(others, 1) if length == -1 else length for length in shape)
-
-    def _view(self, data: Array, sizes: Array, shape: tuple[int, ...]) -> Array:
-        dtype = np.dtype(self.stored_dtype)
-        expected = math.prod(shape) * dtype.itemsize
-        for place in np.flatnonzero(sizes != expected)[:1]:
-            wanted = f"whole items of shape {self.shape}" if -1 in self.shape else f"shape {shape}"
-            amount = "" if -1 in self.shape else f"{expected:,} bytes, for "
-            raise RowError(
-                place, f"should be {amount}{wanted} of {dtype.name}, but is {sizes[place]:,} bytes"
-            )
-        items = (data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(len(sizes), *shape)
-        if self.transpose is not None:
-            items = items.transpose(0, *(axis + 1 for axis in self.transpose))
-        native: Array = np.require(items, dtype.newbyteorder("="), ["C", "A", "W"])
-        return native
-
-    def _view_each(self, data: Array, sizes: Array, named: dict[str, list[int]]) -> Array:
-        items = np.empty(len(sizes), object)
-        offsets = offsets_of(sizes).tolist()
-        for place, size in enumerate(sizes.tolist()):
-            for name, lengths in named.items():
-                if lengths[place] < 0:
-                    raise RowError(place, f"cannot take {lengths[place]} from {name!r} as a size")
-            shape = tuple(named[axis][place] if axis in named else axis for axis in self.shape)
-            value = data[offsets[place] : offsets[place + 1]]
-            try:
-                view = self._view(value, sizes[place : place + 1], self._resolve(shape, size))
-            except RowError as error:
-                raise RowError(place, error.problem) from None
-            items[place] = view[0, ...]
-        return items
-
-    def _default_item(self, key: str, shape: tuple[int, ...] | None) -> Array | None:
-        """The default is bytes as they would be stored, or the numbers that they would give."""
-        if self.default is None:
-            return None
-        dtype = np.dtype(self.stored_dtype).newbyteorder("=")
-        if isinstance(self.default, bytes) and self.default:
-            data = np.frombuffer(self.default, np.uint8)
-            wanted = shape or self._resolve(self._unnamed_shape(), len(data))
-            try:
-                item = self._view(data, np.array([len(data)]), wanted)[0, ...]
-            except RowError as error:
-                raise RequestError(f"The default of {key!r} {error.problem}.") from None
-        elif shape is None:
-            item = rows.default_array(self.default or (), dtype, key)
-        else:
-            final = tuple(shape[axis] for axis in self.transpose or range(len(shape)))
-            numbers = rows.default_array(0 if self.default == b"" else self.default, dtype, key)
-            item = np.broadcast_to(rows.default_row(numbers, final, key), final)
-        return item if shape is not None else object_array([item], 1).reshape(())
-
-    def _unnamed_shape(self) -> tuple[int, ...]:
-        return (-1,) if any(isinstance(size, str) for size in self.shape) else tuple(self.shape)
-
-
-def _row_of_each_value(layout: Layout, column: Column, count: int) -> Array:
+def owners(layout: Layout, column: Column, count: int) -> Array:
+    """The row of each of a column's `count` values."""
     if layout.width is not None and not layout.keep_steps:
         return np.arange(count) // layout.width
     ragged = rows.ragged_rows(np.empty(count, bool), column, 1)
-    owners = np.repeat(np.arange(len(ragged)), ragged.lengths)
-    return np.repeat(owners, ragged.values.lengths) if isinstance(ragged.values, Ragged) else owners
+    found = np.repeat(np.arange(len(ragged)), ragged.lengths)
+    return np.repeat(found, ragged.values.lengths) if isinstance(ragged.values, Ragged) else found
+
+
+def arrange(
+    layout: Layout, column: Column, items: Array, faults: Faults, default: Array | None
+) -> Output:
+    """Lay out in rows an item for each of the column's values, holes included.
+
+    `default` is one item. The output's errors are the faults, and rows missing without a default.
+    """
+    present = column.present
+    row_of = owners(layout, column, len(items)) if faults else np.empty(0, int)
+    errors = {int(row_of[place]): faults[place] for place in sorted(faults, reverse=True)}
+    value: Array | Ragged
+    if layout.width is None or layout.keep_steps:
+        value = rows.ragged_rows(items, column, 1)
+        if default is not None:
+            value, present = rows.fill_empty_rows(value, default[None]), value.lengths > 0
+    else:
+        width = layout.width
+        value = items.reshape(len(items) // width, width, *items.shape[1:]) if width > 1 else items
+        for row in () if present is None else np.flatnonzero(~present).tolist():
+            errors.pop(row, None)
+            if default is None:
+                errors[row] = "is missing, and has no default"
+            else:
+                value[row, ...] = default
+    found = [RowError(row, errors[row]) for row in sorted(errors)]
+    return Output(value, present=None if default is None else present, errors=found)
+
+
+def default_item(
+    default: Any, dtype: np.dtype[Any], shape: Sequence[int] | None, key: str
+) -> Array | None:
+    """Numbers that fill `shape`; or where shapes vary, an object that holds them as they are."""
+    if default is None:
+        return None
+    blank = isinstance(default, bytes) and not default
+    if shape is None:
+        return object_array([rows.default_array(() if blank else default, dtype, key)], 1).reshape(
+            ()
+        )
+    numbers = rows.default_array(0 if blank else default, dtype, key)
+    return np.broadcast_to(rows.default_row(numbers, tuple(shape), key), shape)
+
+
+def padded_output(
+    items: Array, faults: Faults, lengths: list[int], default: Array | None
+) -> Output:
+    """One item to a row, each a padded sequence. A row without one is all `default`."""
+    counts, present = np.array(lengths, np.int64), None
+    if default is not None:
+        present = (counts > 0) | np.isin(np.arange(len(counts)), list(faults))
+        for row in np.flatnonzero(~present):
+            items[row][...] = default
+    errors = [RowError(row, faults[row]) for row in sorted(faults)]
+    return Output(items, counts, present, errors=errors)
+
+
+def clear_padding(output: Output, spec: Decoded) -> Output:
+    """Padding is zero after normalising too."""
+    assert output.lengths is not None
+    for row, length in enumerate(output.lengths.tolist() if spec._normalises else ()):
+        if output.present is None or output.present[row]:
+            output.value[row][length:] = 0
+    return output
+
+
+# The server's decoders replace a stored column by two. The first keeps its rows (counts, steps,
+# present) and holds the items: as one array if they have one shape, or else as bytes, end to
+# end. The second holds JSON notes: "faults", and for items of many shapes, their "forms".
+
+
+def read_decoded(columns: Sequence[Column]) -> tuple[Array, Faults, dict[str, Any]]:
+    """The items, their faults, and the rest of the notes."""
+    notes = json.loads(columns[1].values.tobytes())
+    items, faults = columns[0].values, dict(notes["faults"])
+    if "forms" in notes:
+        items = object_array(_unpack(items, notes["forms"]), len(notes["forms"]))
+        items = items[0] if notes.get("whole") else items
+    return items, faults, notes
+
+
+def _unpack(data: Array, forms: Sequence[Any]) -> Any:
+    """Each form is a type and a shape; that of an array of bytes has their sizes for a type."""
+    at = 0
+    for kind, shape in forms:
+        if isinstance(kind, str):
+            item = np.ndarray(shape, np.dtype(kind), data, at).copy()
+            at += item.nbytes
+        else:
+            item = np.empty(shape, object)
+            for place, size in enumerate(kind):
+                item.flat[place], at = data[at : at + size].tobytes(), at + size
+        yield item

@@ -65,6 +65,17 @@ def ragged_rows(items: Array, column: Column, item_size: int) -> Ragged:
     return rows
 
 
+def divide(rows: Ragged, lengths: Column) -> Ragged:
+    """Nest each row's items in rows of the lengths that the column gives it."""
+    assert lengths.counts is not None
+    inner, outer = offsets_of(lengths.values), offsets_of(lengths.counts)
+    wrong = [*np.flatnonzero(inner[outer[1:]] != rows.offsets[1:])[:1]]
+    wrong += [_row_at(outer, place) for place in np.flatnonzero(lengths.values < 0)[:1]]
+    if wrong:
+        raise RowError(min(wrong), "has not as many items as its row lengths add up to")
+    return Ragged(Ragged(rows.values, inner), outer)
+
+
 def require_whole_items(column: Column, shape: tuple[int, ...], item_size: int) -> None:
     if item_size == 1 or column.counts is None:
         return

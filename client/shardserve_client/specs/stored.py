@@ -9,11 +9,11 @@ import numpy as np
 
 from ..arguments import one_of, whole_number
 from ..columns import Array, Column, Layout, offsets_of, stored_values
-from ..errors import RowError
+from ..errors import RequestError, RowError
 from ..ragged import Ragged
 from ..schema import Feature, Schema, ValueType, find_feature
 from . import rows
-from .base import Binding, Output, Spec, as_shape, frozen
+from .base import Binding, Output, Spec, as_shape, as_tuple, frozen
 from .numbers import Numeric
 
 
@@ -61,34 +61,42 @@ class VarLen(Numeric):
     """Any number of items of `shape`, as Ragged.
 
     A feature list gives an item for each step, or nested rows of items if its steps differ in
-    length; `nested` fixes that choice, and `flatten` joins the steps instead.
+    length; `nested` fixes that choice, and `flatten` joins the steps instead. `row_lengths`
+    names features, outermost first, that divide a record's items into nested rows.
     """
 
     shape: Any = ()
     _: KW_ONLY
     flatten: bool = False
     nested: bool | None = None
+    row_lengths: Any = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("flatten", self.flatten, False, True)
         one_of("nested", self.nested, None, False, True)
+        self._set(row_lengths=as_tuple(self.row_lengths))
+        if not all(isinstance(name, str) for name in self.row_lengths):
+            raise RequestError(f"row_lengths must name features, not {self.row_lengths!r}.")
         self._set(shape=as_shape(self.shape))
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         feature = find_feature(schema, key)
         size = math.prod(self.shape)
         nested = feature.length != size if self.nested is None else self.nested
-        keep_steps = feature.feature_list and not self.flatten
+        keep_steps = feature.feature_list and not self.flatten and not self.row_lengths
         type = _value_type(self, feature)
         layout = Layout(key, type, size if keep_steps and not nested else None, keep_steps)
         default = _default_items(self, type, key)
 
         def build(columns: Sequence[Column]) -> Output:
             ragged, present = _read_rows(columns[0], type, self.shape, default)
+            for lengths in reversed(columns[1:]):
+                ragged = rows.divide(ragged, lengths)
             return Output(rows.map_items(ragged, self._convert), None, present)
 
-        return Binding((layout,), build)
+        dividers = [Layout(find_feature(schema, name).name, "int64") for name in self.row_lengths]
+        return Binding((layout, *dividers), build)
 
 
 @dataclass(frozen=True, repr=False)

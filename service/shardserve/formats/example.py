@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardserve_client.schema import ValueType
+
+from .messages import MalformedError, define, parse
 
 VALUE_TYPES: tuple[ValueType, ...] = ("bytes", "float32", "int64")
 """In the order of their field numbers in Feature."""
@@ -22,27 +22,22 @@ VALUE_TYPES: tuple[ValueType, ...] = ("bytes", "float32", "int64")
 _DELIMITED = 2
 
 
-class MalformedError(Exception):
-    """The bytes are not the message that they should be."""
+_Record = define("Record", context=(1, "bytes"), feature_lists=(2, "bytes"))
+_Entry = define("Entry", key=(1, "bytes"), value=(2, "bytes"))
+_Fields = define("Fields")
+_Items = define("Items", value=(1, "bytes"))
+_LISTS = (_Items, define("Floats", value=(1, "float")), define("Ints", value=(1, "int64")))
 
-
-def _message(name: str, *fields: tuple[str, str]) -> Any:
-    """A message class whose fields, all repeated, are numbered from 1."""
-    file = descriptor_pb2.FileDescriptorProto(name=name, syntax="proto3")
-    message = file.message_type.add(name=name)
-    for number, (field_name, type) in enumerate(fields, 1):
-        field = message.field.add(name=field_name, number=number)
-        field.label, field.type = field.LABEL_REPEATED, getattr(field, f"TYPE_{type.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
-
-
-_Record = _message("Record", ("context", "bytes"), ("feature_lists", "bytes"))
-_Entry = _message("Entry", ("key", "bytes"), ("value", "bytes"))
-_Fields = _message("Fields")
-_Items = _message("Items", ("value", "bytes"))
-_LISTS = (_Items, _message("Floats", ("value", "float")), _message("Ints", ("value", "int64")))
+__all__ = [
+    "NO_VALUES",
+    "VALUE_TYPES",
+    "Entry",
+    "MalformedError",
+    "Values",
+    "outline",
+    "read_feature",
+    "read_steps",
+]
 
 
 class Entry(NamedTuple):
@@ -69,14 +64,14 @@ NO_VALUES = Values(None, ())
 
 def outline(record: bytes) -> Outline:
     """A record's entries in stored order, the context's before the feature lists'."""
-    message = _parse(_Record, record)
+    message = parse(_Record, record)
     entries, has_unknown = [], bool(_unknown_fields(message))
     for is_list, maps in ((False, message.context), (True, message.feature_lists)):
         for serialized in maps:
-            items = _parse(_Items, serialized)
+            items = parse(_Items, serialized)
             has_unknown |= bool(_unknown_fields(items))
             for item in items.value:
-                entry = _parse(_Entry, item)
+                entry = parse(_Entry, item)
                 entries.append(Entry(entry.key[-1] if entry.key else b"", is_list, entry.value))
     return Outline(entries, bool(message.feature_lists), has_unknown)
 
@@ -86,7 +81,7 @@ def read_feature(parts: Sequence[bytes]) -> Values:
     lists = [
         (field.field_number, field.data)
         for part in parts
-        for field in _unknown_fields(_parse(_Fields, part))
+        for field in _unknown_fields(parse(_Fields, part))
         if field.wire_type == _DELIMITED and field.field_number <= len(_LISTS)
     ]
     if not lists:
@@ -100,11 +95,11 @@ def read_feature(parts: Sequence[bytes]) -> Values:
 
 
 def read_steps(parts: Sequence[bytes]) -> list[Values]:
-    return [read_feature([step]) for part in parts for step in _parse(_Items, part).value]
+    return [read_feature([step]) for part in parts for step in parse(_Items, part).value]
 
 
 def _read_list(kind: int, serialized: bytes) -> Any:
-    message = _parse(_LISTS[kind - 1], serialized)
+    message = parse(_LISTS[kind - 1], serialized)
     if VALUE_TYPES[kind - 1] != "float32":
         return message.value
     # Passing through Python's doubles would change the bits of some NaNs.
@@ -115,10 +110,3 @@ def _read_list(kind: int, serialized: bytes) -> Any:
 
 def _unknown_fields(message: Any) -> Any:
     return UnknownFieldSet(message)
-
-
-def _parse(message: Any, serialized: bytes) -> Any:
-    try:
-        return message.FromString(serialized)
-    except DecodeError:
-        raise MalformedError from None

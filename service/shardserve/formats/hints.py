@@ -15,5 +15,5 @@ class Hints:
     """By output name. Each replaces the inferred specs of the features that it reads."""
     class_names: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    hidden: set[str] = field(default_factory=set)
+    hidden: set[str | None] = field(default_factory=set)
     """Features that only describe others, and so are left out of the default specs."""

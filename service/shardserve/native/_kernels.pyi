@@ -31,6 +31,9 @@ def read_batch(
 ) -> list[tuple[Any, ...]] | int:
     """The parts of each column, or else the first row that could not be read as requested."""
 
+def resample(*arrays: NDArray[Any]) -> None:
+    """Takes the source, the rows' places and weights, the columns', and the array to fill."""
+
 def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
 def select_instructions(portable: bool, /) -> tuple[str, str]:
     """Name the checksum and integer code now in use. Not safe while other threads read."""

@@ -5,6 +5,7 @@
 #include "batch.h"
 #include "checksum.h"
 #include "order.h"
+#include "resample.h"
 #include "scan.h"
 
 #define SCANNER "shardserve.scanner"
@@ -311,6 +312,51 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* Images */
+
+static bool as_picture(const Py_buffer *view, Picture *picture) {
+    if (view->ndim != 3 || (strcmp(view->format, "B") && strcmp(view->format, "f"))) return false;
+    const Py_ssize_t *shape = view->shape, *strides = view->strides, item = view->itemsize;
+    *picture = (Picture){view->buf, shape[0], shape[1], shape[2], strides[0], item == 4};
+    return shape[2] >= 1 && shape[2] <= 4 && strides[0] >= 0 &&
+           (shape[2] == 1 || strides[2] == item) && (shape[1] == 1 || strides[1] == shape[2] * item);
+}
+
+static bool as_taps(const Py_buffer *places, size_t outputs, Taps *taps) {
+    const Py_buffer *weights = places + 1;
+    *taps = (Taps){places->buf, weights->buf, outputs ? (size_t)places->len / 4 / outputs : 0};
+    return taps->count && places->len == weights->len && !strcmp(places->format, "i") &&
+           !strcmp(weights->format, "f");
+}
+
+static PyObject *py_resample(PyObject *module, PyObject *args) {
+    enum { SOURCE, ROWS, COLUMNS = 3, OUT = 5, ARRAYS };
+    Py_buffer views[ARRAYS];
+    int held = 0;
+    for (; held < ARRAYS; held++) {
+        int flags = held == SOURCE ? PyBUF_RECORDS_RO
+                    : held == OUT  ? PyBUF_RECORDS
+                                   : PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
+        PyObject *array = PyTuple_GetItem(args, held);
+        if (!array || PyObject_GetBuffer(array, &views[held], flags) < 0) break;
+    }
+    Picture source, out;
+    Taps down, across;
+    bool done = held == ARRAYS && as_picture(&views[SOURCE], &source) &&
+                as_picture(&views[OUT], &out) && source.channels == out.channels &&
+                source.is_float == out.is_float && as_taps(&views[ROWS], out.height, &down) &&
+                as_taps(&views[COLUMNS], out.width, &across);
+    if (done) {
+        Py_BEGIN_ALLOW_THREADS
+        done = resample(&source, down, across, &out);
+        Py_END_ALLOW_THREADS
+    }
+    while (held--) PyBuffer_Release(&views[held]);
+    if (done) Py_RETURN_NONE;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the pictures and taps do not fit");
+    return NULL;
+}
+
 /* The rest */
 
 static PyObject *permute(PyObject *module, PyObject *args) {
@@ -340,6 +386,7 @@ static PyObject *permute(PyObject *module, PyObject *args) {
 static PyObject *select_instructions(PyObject *module, PyObject *args) {
     int portable;
     if (!PyArg_ParseTuple(args, "p", &portable)) return NULL;
+    resample_select(portable);
     return Py_BuildValue("ss", checksum_select(portable), integers_select(portable));
 }
 
@@ -351,6 +398,7 @@ static PyMethodDef functions[] = {
     {"open_shards", open_shards, METH_VARARGS, NULL},
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
+    {"resample", py_resample, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -362,6 +410,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 PyMODINIT_FUNC PyInit__kernels(void) {
     checksum_select(false);
     integers_select(false);
+    resample_select(false);
     if (!(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec))) return NULL;
     return PyModule_Create(&definition);
 }

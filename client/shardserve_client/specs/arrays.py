@@ -1,0 +1,83 @@
+"""Serialized tensors and sound, which the server decodes."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arguments import one_of, whole_number
+from ..columns import Column, Layout
+from ..schema import Schema, find_feature
+from . import decoded
+from .base import Binding, Output, as_tuple
+from .numbers import numeric_dtype
+
+
+@dataclass(frozen=True, repr=False)
+class Tensor(decoded.Decoded):
+    """What `tf.io.serialize_tensor` wrote: `[B, *shape]`, or an array for each record.
+
+    -1 in `shape` allows any size. `stored_dtype` refuses tensors of another type.
+    """
+
+    shape: Any = None
+    _: KW_ONLY
+    stored_dtype: Any = None
+    ragged: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("ragged", self.ragged, False, True)
+        if self.shape is not None:
+            sizes = (-1 if size is None else size for size in as_tuple(self.shape))
+            self._set(shape=tuple(whole_number("Each size in shape", n, -1) for n in sizes))
+        if self.stored_dtype is not None:
+            self._set(stored_dtype=numeric_dtype("stored_dtype", self.stored_dtype).name)
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.shape is not None and -1 not in self.shape
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        feature = find_feature(schema, key)
+        layout = decoded.values_layout(feature, self._tolerates_absence, self.ragged)
+        shape = self.shape if self._is_dense else None
+
+        def build(columns: Sequence[Column]) -> Output:
+            items, faults, notes = decoded.read_decoded(columns)
+            default = decoded.default_item(self.default, np.dtype(notes["dtype"]), shape, key)
+            return self._finish(decoded.arrange(layout, columns[0], items, faults, default))
+
+        return Binding((layout,), build, 2)
+
+
+@dataclass(frozen=True, repr=False)
+class Audio(decoded.Decoded):
+    """WAV or FLAC as float32 `[B, samples, channels]`, from -1 to 1; see `batch.lengths`.
+
+    Each is cut or padded to `length`, or padded to the longest. A file must have the `channels`
+    and the `sample_rate`, where those are given; nothing is mixed or resampled.
+    """
+
+    length: int | None = None
+    channels: int | None = None
+    sample_rate: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("length", "channels", "sample_rate"):
+            if (value := getattr(self, name)) is not None:
+                self._set(**{name: whole_number(name, value, 1, 1 << 28)})
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        name = find_feature(schema, key).name
+        layout = Layout(name, "bytes", 1, required=not self._tolerates_absence)
+        default = decoded.default_item(self.default, np.dtype(np.float32), (), key)
+
+        def build(columns: Sequence[Column]) -> Output:
+            sounds, faults, notes = decoded.read_decoded(columns)
+            output = decoded.padded_output(sounds, faults, notes["lengths"], default)
+            return decoded.clear_padding(self._finish(output), self)
+
+        return Binding((layout,), build, 2)

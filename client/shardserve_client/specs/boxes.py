@@ -1,0 +1,81 @@
+"""Bounding boxes that follow their image."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..arguments import one_of
+from ..columns import Column, Layout, offsets_of
+from ..errors import RequestError, RowError, unknown_name
+from ..ragged import Ragged
+from ..schema import Schema, find_feature
+from . import rows
+from .base import Binding, Output, Spec
+from .images import Pixels
+
+_DETECTION_API = "image/object/bbox"
+_CORNERS = {"yxyx": ("ymin", "xmin", "ymax", "xmax"), "xyxy": ("xmin", "ymin", "xmax", "ymax")}
+
+
+@dataclass(frozen=True, repr=False)
+class Boxes(Spec):
+    """Ragged `[n, 4]` corners, moved as the output called `image` was, and clipped to it.
+
+    The feature has four numbers to a box, or else names four features, as in `key/xmin`. They
+    are fractions of the image's size, or pixels if not `normalized`, and so is the result. A box
+    that is cropped away keeps its place with no area, so that labels still line up.
+    """
+
+    image: str
+    _: KW_ONLY
+    order: Literal["yxyx", "xyxy"] = "yxyx"
+    normalized: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("order", self.order, "yxyx", "xyxy")
+        one_of("normalized", self.normalized, True, False)
+        if not isinstance(self.image, str):
+            raise RequestError(f"image must be the name of an output, not {self.image!r}.")
+        if self.default is not None:
+            raise RequestError("Boxes takes no default: a record without any has an empty row.")
+
+    def _check_among(self, specs: Mapping[str, Spec]) -> None:
+        images = [name for name, spec in specs.items() if isinstance(spec, Pixels)]
+        if self.image not in images:
+            raise RequestError(unknown_name("Image or Video output", self.image, images))
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        prefixes = [] if key in schema else [key] if self.key else [key, _DETECTION_API]
+        candidates = [[f"{p}/{corner}" for corner in _CORNERS[self.order]] for p in prefixes]
+        keys = next((names for names in candidates if names[0] in schema), [key])
+        features = [find_feature(schema, name) for name in keys]
+        layouts = [Layout(f.name, "int64" if f.type == "int64" else "float32") for f in features]
+        return Binding(tuple(layouts), _read_boxes, finish=self._move)
+
+    def _move(self, output: Output, outputs: Mapping[str, Output]) -> Output:
+        boxes, geometry = output.value, outputs[self.image].geometry
+        assert isinstance(boxes, Ragged) and isinstance(boxes.values, np.ndarray)
+        assert geometry is not None
+        each = np.repeat(geometry, boxes.lengths, axis=0)
+        # As pairs of (x, y): scale, shift, the stored size, and the size made.
+        pairs = [each[:, None, places] for places in ([0, 2], [1, 3], [5, 4], [7, 6])]
+        scale, shift, before, after = (p[..., ::-1] if self.order == "yxyx" else p for p in pairs)
+        corners = boxes.values.reshape(-1, 2, 2) * (before if self.normalized else 1.0)
+        corners = np.sort((corners * scale + shift).clip(0, after), axis=1)
+        corners /= after if self.normalized else 1.0
+        return Output(Ragged(corners.reshape(-1, 4).astype(np.float32), boxes.offsets))
+
+
+def _read_boxes(columns: Sequence[Column]) -> Output:
+    counts = columns[0].counts
+    assert counts is not None
+    if len(columns) == 1:
+        rows.require_whole_items(columns[0], (4,), 4)
+        return Output(rows.ragged_rows(columns[0].values.reshape(-1, 4), columns[0], 4))
+    for column in columns:
+        for row in np.flatnonzero(column.counts != counts)[:1]:
+            raise RowError(row, "has not as many values as the other corners of its boxes")
+    return Output(Ragged(np.stack([column.values for column in columns], 1), offsets_of(counts)))

@@ -1,0 +1,214 @@
+"""Images and clips. The server decodes and resizes; only casting and normalising happen here."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..arguments import one_of, whole_number
+from ..columns import Column, Layout
+from ..errors import RequestError
+from ..schema import Schema, find_feature
+from .base import Binding, Output, as_shape, as_tuple
+from .decoded import (
+    Decoded,
+    arrange,
+    clear_padding,
+    default_item,
+    padded_output,
+    read_decoded,
+    values_layout,
+)
+from .raw import as_named_shape, as_stored_dtype, size_layouts
+
+MAX_PIXELS = 1 << 26
+"""In one image, stored or made."""
+
+Interpolation = Literal["bilinear", "nearest", "bicubic", "area"]
+Fit = Literal["stretch", "crop", "pad", "random_crop", "random_resized_crop"]
+ChannelLayout = Literal["HWC", "CHW"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Pixels(Decoded, abstract=True):
+    """The options of Image and Video; docs/specs.md explains each."""
+
+    size: Any = None
+    channels: int = 3
+    interpolation: Interpolation = "bilinear"
+    antialias: bool = False
+    fit: Fit = "stretch"
+    layout: ChannelLayout = "HWC"
+    short_side: int | None = None
+    padding: int = 0
+    area: Any = (0.08, 1.0)
+    aspect: Any = (3 / 4, 4 / 3)
+    flip: bool = False
+    seed: int = 0
+    exif: bool = False
+    stored_shape: Any = None
+    stored_dtype: Any = "uint8"
+    stored_layout: ChannelLayout = "HWC"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("interpolation", self.interpolation, "bilinear", "nearest", "bicubic", "area")
+        one_of("fit", self.fit, "stretch", "crop", "pad", "random_crop", "random_resized_crop")
+        for name in ("layout", "stored_layout"):
+            one_of(name, getattr(self, name), "HWC", "CHW")
+        for name in ("antialias", "flip", "exif"):
+            self._set(**{name: one_of(name, getattr(self, name), False, True)})
+        self._set(
+            channels=one_of("channels", self.channels, 1, 3, 4),
+            padding=whole_number("padding", self.padding, 0, 1 << 12),
+            seed=whole_number("seed", self.seed),
+            area=_interval("area", self.area, 1),
+            aspect=_interval("aspect", self.aspect, 1000),
+            stored_dtype=as_stored_dtype(self.stored_dtype),
+        )
+        self._check_size()
+        self._check_storage()
+
+    def _check_size(self) -> None:
+        if self.size is not None:
+            size = as_shape(self.size)
+            size = size * 2 if len(size) == 1 else size
+            if len(size) != 2 or size[0] * size[1] > MAX_PIXELS:
+                raise RequestError(
+                    f"size must be (height, width), of {MAX_PIXELS:,} pixels at most, not {size}."
+                )
+            self._set(size=size)
+        elif self.fit not in ("stretch", "random_crop") or self.short_side is not None:
+            raise RequestError(f"With fit={self.fit!r} or short_side, give a size.")
+        if self.short_side is not None:
+            self._set(short_side=whole_number("short_side", self.short_side, 1, 1 << 13))
+        for name, fits in _ONLY_WITH.items():
+            if name in self._options() and self.fit not in fits:
+                raise RequestError(f"{name} needs fit to be {' or '.join(map(repr, fits))}.")
+
+    def _check_storage(self) -> None:
+        dtype = np.dtype(self.stored_dtype)
+        one_of("stored_dtype", dtype.name, "uint8", "uint16", "float32")
+        if self.stored_shape is None:
+            if dtype.name == "float32" and self.channels != 1:
+                raise RequestError("An encoded float32 image is a depth map: give channels=1.")
+            return
+        shape = as_named_shape(self.stored_shape)
+        channels = 1 if len(shape) == 2 else shape[0 if self.stored_layout == "CHW" else -1]
+        if len(shape) not in (2, 3) or channels not in (1, 3, 4):
+            raise RequestError(
+                f"stored_shape must be a height and a width, with 1, 3 or 4 channels placed as "
+                f"in {self.stored_layout}, not {shape}."
+            )
+        if self.channels not in (3, channels):
+            raise RequestError("Raw pixels keep the channels of their stored_shape.")
+        self._set(stored_shape=shape, channels=channels)
+
+    @property
+    def _is_random(self) -> bool:
+        return self.flip or self.fit.startswith("random")
+
+    @property
+    def _frame_shape(self) -> tuple[int, ...] | None:
+        """That of every image made, if they must all have the same."""
+        size, stored = self.size, self.stored_shape
+        if size is None and stored and all(isinstance(n, int) and n > 0 for n in stored):
+            size = stored[-2:] if self.stored_layout == "CHW" else stored[:2]
+        if size is None:
+            return None
+        return (*size, self.channels) if self.layout == "HWC" else (self.channels, *size)
+
+    def _finish_pixels(self, output: Output, columns: Sequence[Column]) -> Output:
+        """The third column has each row's scale and shift in x and y, then its two sizes."""
+        geometry = columns[2].values
+        transforms = np.zeros((len(geometry), 3, 3), np.float32)
+        transforms[:, [0, 0, 1, 1], [0, 2, 1, 2]], transforms[:, 2, 2] = geometry[:, :4], 1
+        output = output._replace(transforms=transforms, geometry=geometry)
+        return self._finish(output, axes_after_channel=2 if self.layout == "CHW" else 0)
+
+
+_ONLY_WITH = {
+    "short_side": ("crop", "random_crop"),
+    "padding": ("random_crop",),
+    "area": ("random_resized_crop",),
+    "aspect": ("random_resized_crop",),
+}
+
+
+def _interval(name: str, value: Any, greatest: float) -> tuple[float, float]:
+    pair = as_tuple(value)
+    numeric = len(pair) == 2 and all(isinstance(end, int | float) for end in pair)
+    if not (numeric and 0 < pair[0] <= pair[1] <= greatest):
+        raise RequestError(f"{name} must be (low, high), above 0 and up to {greatest}, not {pair}.")
+    return float(pair[0]), float(pair[1])
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Pixels):
+    """A JPEG, PNG, BMP, GIF or WebP image, or raw pixels, as `[B, H, W, C]`."""
+
+    size: Any = None
+    channels: int = 3
+    interpolation: Interpolation = "bilinear"
+    antialias: bool = False
+    fit: Fit = "stretch"
+    layout: ChannelLayout = "HWC"
+    _: KW_ONLY
+    ragged: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("ragged", self.ragged, False, True)
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        feature = find_feature(schema, key)
+        stored = layout = values_layout(feature, self._tolerates_absence, self.ragged)
+        dtype = np.dtype(self.stored_dtype).newbyteorder("=")
+        if self.stored_shape and feature.type in ("float32", "int64"):
+            # A list of numbers is one image, so its rows are those of a single value.
+            stored, layout = Layout(key, feature.type), Layout(key, "bytes", 1)
+            dtype = np.dtype(np.float32) if feature.type == "float32" else dtype
+        default = default_item(self.default, dtype, self._frame_shape, key)
+
+        def build(columns: Sequence[Column]) -> Output:
+            items, faults, _ = read_decoded(columns)
+            return self._finish_pixels(arrange(layout, columns[0], items, faults, default), columns)
+
+        return Binding((stored, *size_layouts(self.stored_shape or (), schema)), build, 3)
+
+
+@dataclass(frozen=True, repr=False)
+class Video(Pixels):
+    """A list of frames as `[B, T, H, W, C]`, padded with zeros; `batch.lengths` has their number.
+
+    `frames` are chosen evenly over the clip, from its start, or from a random place in it; in
+    the last two, `stride` apart.
+    """
+
+    size: Any = None
+    frames: int | None = None
+    _: KW_ONLY
+    sampling: Literal["even", "start", "random"] = "even"
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("sampling", self.sampling, "even", "start", "random")
+        self._set(stride=whole_number("stride", self.stride, 1))
+        if self.frames is not None:
+            self._set(frames=whole_number("frames", self.frames, 1, 1 << 20))
+        if self.stride > 1 and self.sampling == "even" and self.frames:
+            raise RequestError("stride needs sampling to be 'start' or 'random'.")
+
+    def _bind(self, key: str, schema: Schema) -> Binding:
+        layout = Layout(find_feature(schema, key).name, "bytes")
+        dtype = np.dtype(self.stored_dtype).newbyteorder("=")
+        default = default_item(self.default, dtype, (), key)
+
+        def build(columns: Sequence[Column]) -> Output:
+            clips, faults, notes = read_decoded(columns)
+            output = padded_output(clips, faults, notes["lengths"], default)
+            return clear_padding(self._finish_pixels(output, columns), self)
+
+        return Binding((layout, *size_layouts(self.stored_shape or (), schema)), build, 3)

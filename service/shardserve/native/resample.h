@@ -1,0 +1,27 @@
+/* Separable image resampling. pipeline/decode/resample.py makes the taps, and is the twin. */
+#ifndef SHARDSERVE_RESAMPLE_H
+#define SHARDSERVE_RESAMPLE_H
+
+#include "base.h"
+
+/* Rows of interleaved channels, uint8 or float. `stride` is the bytes from one to the next. */
+typedef struct {
+    uint8_t *data;
+    size_t height, width, channels, stride;
+    bool is_float;
+} Picture;
+
+/* For each output place along an axis, `count` source places and their weights. */
+typedef struct {
+    const int32_t *places;
+    const float *weights;
+    size_t count;
+} Taps;
+
+void resample_select(bool portable);
+
+/* The pictures have one type and the same channels, four at most. Returns false if a tap lies
+ * outside the source, or when out of memory. */
+extern bool (*resample)(const Picture *source, Taps down, Taps across, const Picture *out);
+
+#endif
