@@ -16,19 +16,35 @@ from .errors import (
 from .mixing import mix
 from .ragged import Ragged
 from .schema import Feature, Schema
-from .specs import Fixed, Padded, Raw, Record, Spec, Text, VarLen
+from .specs import (
+    Audio,
+    Boxes,
+    Fixed,
+    Image,
+    Padded,
+    Raw,
+    Record,
+    Spec,
+    Tensor,
+    Text,
+    VarLen,
+    Video,
+)
 from .stream import Stream
 
 __all__ = [
     "AsyncClient",
     "AsyncDataset",
     "AsyncStream",
+    "Audio",
     "Batch",
+    "Boxes",
     "Client",
     "DataError",
     "Dataset",
     "Feature",
     "Fixed",
+    "Image",
     "MismatchError",
     "NotFoundError",
     "Padded",
@@ -40,9 +56,11 @@ __all__ = [
     "ShardserveError",
     "Spec",
     "Stream",
+    "Tensor",
     "Text",
     "UnavailableError",
     "VarLen",
+    "Video",
     "__version__",
     "mix",
 ]

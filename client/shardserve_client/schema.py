@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from . import display
 from .errors import RequestError, unknown_name
 
 ValueType = Literal["bytes", "float32", "int64"]
@@ -63,7 +64,10 @@ class Schema(Mapping[str, Feature]):
         return len(self._features)
 
     def __repr__(self) -> str:
-        return f"Schema({self.kind!r}, {list(self.values())})"
+        return display.schema_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.schema_html(self)
 
 
 def find_feature(schema: Schema, name: str) -> Feature:
