@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import HERE, Options
 
-SUITES = ("throughput", "indexing")
+SUITES = ("throughput", "indexing", "images", "training", "writing", "inspection")
 
 
 def has_dali() -> bool:

@@ -113,7 +113,7 @@ def wait_until(condition, seconds=60):
 class Server:
     """`shardserve serve` in a process of its own, on a free loopback port."""
 
-    def __init__(self, *arguments, port=0, env=None, ready=True, open_files=None, program=None):
+    def __init__(self, *arguments, port=0, env=None, ready=True, open_files=None, program=None, verify=True):
         def limit():
             resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
@@ -129,7 +129,7 @@ class Server:
         try:
             self.url = wait_until(self._announced_url)
             self.port = httpx.URL(self.url).port
-            self.http = httpx.Client(base_url=self.url, timeout=60)
+            self.http = httpx.Client(base_url=self.url, timeout=60, verify=verify)
             wait_until(lambda: not ready or self.http.get("/readyz").status_code == 200, 120)
         except BaseException:
             self.process.kill()
@@ -137,7 +137,7 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        return (found := re.search(r" at (http://\S+)\n", self.log)) and found[1]
+        return (found := re.search(r' at (https?://[^\s"]+)["\n]\s*' , self.log)) and found[1]
 
     @property
     def log(self):
