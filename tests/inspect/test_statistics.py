@@ -15,6 +15,7 @@ from shardserve.pipeline.inspection import scanning
 from shardserve.pipeline.statistics import compute, repeats, store
 from shardserve.pipeline.statistics.sketches import Counts
 from shardserve.pipeline.statistics.values import Numbers
+from shardserve.pipeline.views.selection import Everything
 from shardserve.settings import load_settings
 from shardserve_client.errors import DataError
 from support import CORPUS, entry, example, field, needs_corpus, write_shard
@@ -36,7 +37,7 @@ def statistics_of(path, **settings):
 @pytest.fixture
 def stats_of(tmp_path, monkeypatch):
     """Reads in short runs, so that every figure has to be joined from several."""
-    monkeypatch.setattr(scanning, "_RUN_CELLS", 32 * 7)
+    monkeypatch.setattr(scanning, "_RUN_RECORDS", 7)
 
     def make(records):
         shard = write_shard(tmp_path / "data.tfrecord", records)
@@ -213,12 +214,25 @@ def test_duplicates_and_leaks_are_exact(tmp_path):
 
 def test_duplicates_of_a_huge_dataset_are_estimated(stats_of, monkeypatch):
     monkeypatch.setattr(repeats, "_MAX_RECORDS", 1000)
-    monkeypatch.setattr(scanning, "_RUN_CELLS", 1 << 20)
+    monkeypatch.setattr(scanning, "_RUN_RECORDS", 1 << 20)
     stats = stats_of([{"id": i % 3000} for i in range(4000)])
     assert (stats.duplicates, stats.approximate) == (
         pytest.approx(1000, 0.2),
         ["duplicates", "shared"],
     )
+
+
+def test_one_large_record_shortens_only_its_own_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "_RUN_BYTES", 10_000)
+    for shard in range(2):
+        records = [{"x": bytes(50_000 if i == 500 else 4)} for i in range(1000)]
+        write_shard(tmp_path / f"d/{shard}.tfrecord", records)
+    with opened(tmp_path / "d") as (catalog, _):
+        snapshot = catalog.snapshot("d")
+        runs = [run.tolist() for run in scanning.Runs(snapshot).of(Everything(2000))]
+        assert [index for run in runs for index in run] == list(range(2000))
+        assert len(runs) < 50
+        assert max(sum(snapshot.reader.place(i).length for i in run[1:]) for run in runs) <= 10_000
 
 
 def test_the_cache(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from shardserve_client.columns import Array
 from shardserve_client.lossless import to_json
 from shardserve_client.ragged import Ragged
-from shardserve_client.specs import Spec
+from shardserve_client.specs import Fixed, Raw, Spec, Tensor
 
 from ..job import Job
 from . import media
@@ -105,7 +105,7 @@ def _frames(spec: Spec, row: Any) -> Array:
     layout = getattr(spec, "layout", None)
     if layout == "CHW" and row.ndim >= 3:
         row = np.moveaxis(row, -3, -1)
-    elif row.ndim == 2 and type(spec).__name__ in ("Raw", "Fixed", "Tensor"):
+    elif row.ndim == 2 and isinstance(spec, Raw | Fixed | Tensor):
         row = row[..., None]
     if row.ndim not in (3, 4) or row.shape[-1] not in (1, 3, 4):
         return nothing

@@ -21,7 +21,8 @@ T = TypeVar("T")
 Indices = NDArray[np.int64]
 
 _RUN_BYTES = 16 << 20
-_RUN_CELLS = 2 << 20
+_RUN_RECORDS = 1 << 16
+_RUN_CELLS = 4 << 20
 
 
 class Stored(NamedTuple):
@@ -43,10 +44,37 @@ class Stored(NamedTuple):
         return offsets[1:] if steps is None else offsets[offsets_of(steps)[1:]]
 
 
-def run_length(snapshot: Snapshot, features: int = 1) -> int:
-    """How many records may be in memory at once."""
-    largest = max((s.summary.record_sizes[1] for s in snapshot.shards), default=0)
-    return max(1, min(_RUN_BYTES // max(largest, 1), _RUN_CELLS // max(features, 32)))
+class Runs:
+    """Cuts records, in stored order, into runs that fit in memory however their sizes vary."""
+
+    def __init__(self, snapshot: Snapshot, features: int = 1) -> None:
+        self._reader = snapshot.reader
+        self._longest = max(1, min(_RUN_RECORDS, _RUN_CELLS // max(features, 1)))
+        self._largest = max((s.summary.record_sizes[1] for s in snapshot.shards), default=0)
+        self._starts, records, size = {}, 0, 0
+        for shard in snapshot.shards:
+            self._starts[id(shard)] = size
+            if shard.summary.records:
+                records += shard.summary.records
+                size = self._end(records - 1)
+
+    def of(self, chosen: Selection) -> Iterator[Indices]:
+        start, length = 0, self._longest
+        while start < chosen.count:
+            indices = chosen.records(np.arange(start, min(start + length, chosen.count)))
+            while len(indices) > 1 and self._most_bytes(indices) > _RUN_BYTES:
+                indices = indices[: len(indices) // 2]
+            yield indices
+            start, length = start + len(indices), min(2 * len(indices), self._longest)
+
+    def _most_bytes(self, indices: Indices) -> int:
+        after_first = self._end(int(indices[-1])) - self._end(int(indices[0]))
+        return min(after_first, len(indices) * self._largest)
+
+    def _end(self, index: int) -> int:
+        """Where a record would end if the shards were one file."""
+        place = self._reader.place(index)
+        return self._starts[id(place.shard)] + place.offset + place.length
 
 
 def scan(
@@ -57,16 +85,14 @@ def scan(
     among: Selection | None = None,
 ) -> Iterator[tuple[int, T]]:
     """Each run's length, and what `digest` makes of it on another thread, in stored order."""
-    length, chosen = run_length(snapshot, len(features)), among or Everything(snapshot.records)
 
-    def work(start: int) -> tuple[int, T]:
-        indices = chosen.records(np.arange(start, min(start + length, chosen.count)))
+    def work(indices: Indices) -> tuple[int, T]:
         return len(indices), digest(_read(snapshot, features, indices))
 
     pending: deque[Future[tuple[int, T]]] = deque()
     with ThreadPoolExecutor(threads, "shardserve-scan") as pool:
-        for start in range(0, chosen.count, length):
-            pending.append(pool.submit(work, start))
+        for indices in Runs(snapshot, len(features)).of(among or Everything(snapshot.records)):
+            pending.append(pool.submit(work, indices))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:

@@ -35,11 +35,11 @@ class Digest:
 def digest(feature: Feature, stored: Stored) -> Digest:
     result, column = Digest(), stored.column
     per_record = stored.counts if column.steps is None else column.steps
-    result.tallies.update(
-        blank=len(per_record) - int(np.count_nonzero(per_record)),
-        mistyped=stored.mistyped,
-        values=int(stored.counts.sum()),
-    )
+    result.tallies["blank"] = blank = len(per_record) - int(np.count_nonzero(per_record))
+    result.tallies["mistyped"] = stored.mistyped
+    if blank == len(per_record):  # As it mostly is, where there are thousands of keys.
+        return result
+    result.tallies["values"] = int(stored.counts.sum())
     # The records that are empty are put back at the end, once told from those that are missing.
     result.measure("lengths" if column.steps is None else "steps", per_record[per_record > 0])
     if column.steps is not None:

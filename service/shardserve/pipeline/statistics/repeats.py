@@ -17,7 +17,8 @@ from shardserve.formats.framing import ENTRY_DTYPE
 from shardserve_client.columns import Array, Layout, stored_values
 from shardserve_client.errors import UnavailableError
 
-from ..inspection.scanning import run_length
+from ..inspection.scanning import Runs
+from ..views.selection import Listed
 from .sketches import Counts, scramble
 
 _MAX_RECORDS = 8_000_000
@@ -89,11 +90,11 @@ def _hashes(
     if not len(suspects):
         return
     suspects = np.sort(suspects)
-    reader, length = snapshot.columns([Layout(None, "bytes", 1)]), run_length(snapshot)
+    reader, runs = snapshot.columns([Layout(None, "bytes", 1)]), Runs(snapshot)
     for indices, keys in _keys(snapshot, stride, check):
         indices = indices[suspects.take(np.searchsorted(suspects, keys), mode="clip") == keys]
-        for start in range(0, len(indices), length):
+        for run in runs.of(Listed(indices)):
             check()
-            records = stored_values(reader.read(indices[start : start + length])[0], "bytes")
+            records = stored_values(reader.read(run)[0], "bytes")
             digests = b"".join(hashlib.sha256(record).digest()[:8] for record in records)
             yield np.frombuffer(digests, np.uint64)
