@@ -37,6 +37,7 @@ def test_head(folder):
         "2 2 [7, 8] 'Review 2 of the museum'",
     ]
     assert "<image/jpeg 400x300, " in output("head", folder / "shapes")
+    assert "pose [[0.0, 0.5], [1.0, 0.5]]" in words(output("head", folder / "clips"))
     assert "1 'inner text'" in words(output("head", folder / "proto"))
     assert "long_list [0, 1, 2, 3, 4, 5, …] (5,000)" in words(output("head", folder / "awkward"))
 
@@ -50,7 +51,8 @@ def test_head_as_json(folder):
 
 
 def test_stats(folder):
-    assert "id int64 0 0 1 100 0 49.5 99 49.5 28.8661" in words(output("stats", folder / "reviews"))
+    lines = set(words(output("stats", folder / "reviews")))
+    assert {"tags int64 34 33 0..2 2", "id 0 49.5 99 49.5 28.8661"} <= lines
     text = output("stats", folder / "shapes")
     assert "8 jpeg, 400 x 300 pixels" in text
     assert "Warning: 'image/width' is the same in every record." in text

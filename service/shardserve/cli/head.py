@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Option
 
 from shardserve.pipeline.inspection.proto_tree import ProtoField
@@ -17,7 +18,7 @@ from shardserve.pipeline.inspection.selection import Choice, choose_records
 
 from . import console, options
 from .loading import indexed_catalog
-from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
+from .reporting import conclude, print_title, short_bytes, snapshots_of
 
 _SHOWN_VALUES = 6
 _SHOWN_CHARACTERS = 60
@@ -90,7 +91,8 @@ def _proto_lines(fields: Sequence[ProtoField], depth: int = 0) -> Iterator[tuple
             yield label, ""
             yield from _proto_lines(field.fields, depth + 1)
         elif field.as_float is not None:
-            yield label, f"{short_number(field.as_float)} ({field.type})"
+            number = _number(field.as_float) if field.type == "fixed32" else field.as_float
+            yield label, f"{number} ({field.type})"
         else:
             yield label, _value(field.value, field.type == "bytes")
 
@@ -104,11 +106,16 @@ def _cell(record: RecordInfo, name: str) -> str:
         return _value(values[0], is_bytes)
     text = _value(values, is_bytes)
     if cut and cut.steps:
-        return f"{text[:-1]}, …] ({cut.steps:,} steps, {cut.values:,} values)"
+        return f"{text.rstrip(']')} … ({cut.steps:,} steps, {cut.values:,} values)"
     return f"{text[:-1]}, …] ({cut.values:,})" if cut and cut.values > len(values) else text
 
 
 def _value(value: Any, is_bytes: bool) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_value(item, is_bytes) for item in value)}]"
-    return short_bytes(value, _SHOWN_CHARACTERS) if is_bytes else short_number(value)
+    return short_bytes(value, _SHOWN_CHARACTERS) if is_bytes else _number(value)
+
+
+def _number(value: int | float | str) -> str:
+    """A float in the fewest digits that give the stored float32."""
+    return str(np.float32(value) if isinstance(value, float) else value)

@@ -1,6 +1,7 @@
 """`shardserve stats`."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 
 from shardserve.catalog.naming import printable
@@ -12,7 +13,6 @@ from . import console, options
 from .loading import indexed_catalog
 from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
 
-_HEADINGS = "feature type missing empty length distinct min median max mean std notes"
 _SHOWN_VALUES = 3
 _FEW_NUMBERS = 10
 
@@ -38,8 +38,9 @@ def stats(
                 documents.append({"name": snapshot.name, **about, **statistics.model_dump()})
                 continue
             print_title(snapshot, snapshot.schema.kind, is_first=not place)
-            rows = [_row(name, feature) for name, feature in statistics.features.items()]
-            console.print_table(_HEADINGS.split(), rows)
+            _print_tables(statistics.features)
+            if statistics.warnings:
+                print()
             for warning in statistics.warnings:
                 print(printable(f"Warning: {warning.message}"))
     if as_json:
@@ -55,25 +56,40 @@ def _compute(store: StatisticsStore, snapshot: Snapshot) -> Statistics:
     return store.collect(computation)
 
 
-def _row(name: str, feature: FeatureStatistics) -> list[str | int]:
-    def mark(figure: str) -> str:
-        return "~" if figure in feature.approximate else ""
+def _print_tables(features: Mapping[str, FeatureStatistics]) -> None:
+    """Three narrow tables, since one would not fit a terminal."""
+    tables = {
+        "feature type missing empty length distinct": _counts,
+        "numbers min median max mean std": _figures,
+        "values notes": _notes,
+    }
+    for headings, cells_of in tables.items():
+        if rows := [(name, *cells) for name, f in features.items() if (cells := cells_of(f))]:
+            print()
+            console.print_table(headings.split(), rows)
 
-    figures = [""] * 5
-    if numbers := feature.numbers:
-        values = (numbers.min, numbers.quantiles["0.5"], numbers.max, numbers.mean, numbers.std)
-        figures = [short_number(value) for value in values]
-        figures[1] = mark("numbers.quantiles") + figures[1]
-    return [
-        name,
-        feature.type or "none",
-        feature.missing,
-        feature.empty,
-        (f"{_span(feature.steps)} x " if feature.steps else "") + _span(feature.lengths),
-        f"{mark('distinct')}{feature.distinct:,}",
-        *figures,
-        ", ".join(_notes(feature, mark("top"))),
-    ]
+
+def _mark(feature: FeatureStatistics, figure: str) -> str:
+    return "~" if figure in feature.approximate else ""
+
+
+def _counts(feature: FeatureStatistics) -> Sequence[str | int]:
+    length = (f"{_span(feature.steps)} x " if feature.steps else "") + _span(feature.lengths)
+    distinct = f"{_mark(feature, 'distinct')}{feature.distinct:,}"
+    return feature.type or "none", feature.missing, feature.empty, length, distinct
+
+
+def _figures(feature: FeatureStatistics) -> Sequence[str | int]:
+    if not (numbers := feature.numbers):
+        return ()
+    median = _mark(feature, "numbers.quantiles") + short_number(numbers.quantiles["0.5"])
+    others = map(short_number, (numbers.max, numbers.mean, numbers.std))
+    return short_number(numbers.min), median, *others
+
+
+def _notes(feature: FeatureStatistics) -> Sequence[str | int]:
+    notes = _remarks(feature, _mark(feature, "top"))
+    return [", ".join(notes)] if notes else ()
 
 
 def _span(found: Distribution | None) -> str:
@@ -82,7 +98,7 @@ def _span(found: Distribution | None) -> str:
     return f"{found.min}" if found.min == found.max else f"{found.min}..{found.max}"
 
 
-def _notes(feature: FeatureStatistics, mark: str) -> list[str]:
+def _remarks(feature: FeatureStatistics, mark: str) -> list[str]:
     odd = {"NaN": feature.nan, "+inf": feature.positive_infinity, "-inf": feature.negative_infinity}
     notes = [f"{count:,} {name}" for name, count in odd.items() if count]
     if images := feature.images:
