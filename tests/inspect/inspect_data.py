@@ -1,5 +1,6 @@
 """Datasets with something of everything to look at, and a browser to look with."""
 
+import base64
 import contextlib
 import io
 import math
@@ -29,6 +30,10 @@ def encoded(image, format="PNG", **options):
         file, format, **options
     )
     return file.getvalue()
+
+
+def pixels_of(data_url):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(data_url.partition(",")[2]))))
 
 
 def scene(rng, index):

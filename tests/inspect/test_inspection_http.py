@@ -9,7 +9,16 @@ import zlib
 
 import numpy as np
 import pytest
-from inspect_data import AWKWARD, MARKUP, SVG, encoded, raw_pixels, tone, write_everything
+from inspect_data import (
+    AWKWARD,
+    MARKUP,
+    SVG,
+    encoded,
+    pixels_of,
+    raw_pixels,
+    tone,
+    write_everything,
+)
 from PIL import Image
 
 import shardserve_client as ss
@@ -201,10 +210,6 @@ def test_statistics_start_when_first_asked_for(server, get):
     )
     assert get("awkward/stats")["features"]["big"]["numbers"]["max"] == str(2**53 + 1)
     assert get("empty/stats")["warnings"] == []
-
-
-def pixels_of(url):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
 
 
 def test_the_preview_is_the_batch_that_training_gets(server):

@@ -6,10 +6,12 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
-from inspect_data import MARKUP, chromium, write_everything
+from inspect_data import MARKUP, chromium, pixels_of, write_everything
 from playwright.sync_api import expect
 
+import shardserve_client as ss
 from support import CORPUS, Server, needs_corpus
 
 ALL_IMAGES_LOADED = "() => [...document.images].every((img) => img.complete && img.naturalWidth)"
@@ -191,6 +193,42 @@ def test_the_preview_and_the_snippets_agree(page):
     batch = printed_by(train)[1]["batch"]
     assert (batch.indices.tolist(), batch["tokens"].shape) == (shown, (16, 5))
     assert printed_by(table)[1]["frame"]["id"].tolist() == list(range(2, 100, 3))
+
+
+def test_the_preview_shows_the_pixels_that_training_gets(page, server):
+    page.goto("/#dataset=shapes&tab=preview&batch_size=3&seed=5&epoch=2")
+    options = 'size=(64, 96), fit="random_resized_crop", flip=True'
+    page.get_by_label("Options of image/encoded").fill(options)
+    click(page, "Next step")
+    expect(page.locator("main")).to_contain_text("uint8 [3, 64, 96, 3]")
+    specs = {
+        "image/encoded": ss.Image((64, 96), fit="random_resized_crop", flip=True),
+        "boxes": ss.Boxes("image/encoded"),
+    }
+    with ss.Client(server.url) as client:
+        _, batch, _ = client.dataset("shapes").batches(3, specs, seed=5, epoch=2)
+    shown = [pixels_of(img.get_attribute("src")) for img in page.locator(".tile img").all()]
+    np.testing.assert_array_equal(shown, batch["image/encoded"])
+    corners = batch["boxes"].values
+    expect(page.locator(".box")).to_have_count(int((corners[:, 2:] > corners[:, :2]).all(1).sum()))
+
+
+def test_a_token_is_asked_for(page, complaints):
+    def session(route):
+        if is_right := route.request.headers["authorization"] == "Bearer right":
+            page.unroute("**/v1/**")
+        route.fulfill(status=204 if is_right else 401)
+
+    page.route("**/v1/**", lambda route: route.fulfill(status=401))
+    page.route("**/session", session)
+    page.goto("/#dataset=raw")
+    page.get_by_label("Token").fill("wrong")
+    click(page, "Sign in")
+    expect(page.get_by_role("alert")).to_have_text("That token is not accepted.")
+    page.get_by_label("Token").fill("right")
+    click(page, "Sign in")
+    expect(page.locator(".records tbody tr")).to_have_count(6)
+    assert ["401" in complaints.pop() for _ in range(2)] == [True, True]
 
 
 def test_narrow_and_dark(page):

@@ -51,6 +51,8 @@ def rows_of(data, accept):
         ("reviews", {"score": ss.Fixed(), "text": ss.Text(), "tags": ss.VarLen()}),
         ("reviews", {"tokens": ss.Padded(), "tags": ss.Fixed((2,), default=-1)}),
         ("clips", {"pose": ss.VarLen(nested=True), "label": ss.Fixed(dtype="uint8")}),
+        ("clips", {"frames": ss.Video((8, 8), frames=8), "sound": ss.Audio()}),
+        ("shapes", {"image/encoded": ss.Image((8, 9)), "b": ss.Boxes("image/encoded")}),
         ("raw", {"pixels": ss.Raw("uint8", (3, 8, 8))}),
         ("reviews", {"text": ss.Raw("uint8", (1, -1, 1))}),
     ],
@@ -60,8 +62,8 @@ def test_rows_are_the_clients(server, accept, dataset, specs):
     with ss.Client(server.url) as client:
         for batch in client.dataset(dataset).batches(3, specs, seed=2):
             columns = {**batch, ":index": batch.indices}
-            columns |= {f"{name}:lengths": values for name, values in batch.lengths.items()}
-            columns |= {f"{name}:present": values for name, values in batch.present.items()}
+            for part in ("lengths", "present", "transforms"):
+                columns |= {f"{name}:{part}": rows for name, rows in getattr(batch, part).items()}
             for row in range(len(batch.mask)):
                 cells = {name: values[row] for name, values in columns.items()}
                 expected.append({n: c if type(c) is str else c.tolist() for n, c in cells.items()})

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from shardserve import __version__
 from shardserve.catalog.catalog import Catalog
+from shardserve.pipeline import decode
 from shardserve.pipeline.statistics.store import StatisticsStore
 
 from . import batches, datasets, health, pages, preview, problems, records, statistics, values
@@ -16,6 +17,7 @@ from .streaming import Workshop
 
 def create_app(catalog: Catalog) -> FastAPI:
     """The app starts the catalog's indexing, and stops it."""
+    decode.configure(catalog.settings)
     workshop, store = Workshop(catalog.settings), StatisticsStore(catalog)
 
     @asynccontextmanager

@@ -6,11 +6,15 @@ stream that stops between batches does not parse.
 
 import json
 from itertools import compress
+from typing import Any
+
+import numpy as np
 
 from shardserve.pipeline.inspection.tables import Tables, columns_of
 from shardserve.pipeline.job import Job
 from shardserve_client.errors import ShardserveError, to_problem
-from shardserve_client.lossless import to_json
+from shardserve_client.lossless import MAX_EXACT_INTEGER, to_json
+from shardserve_client.ragged import Ragged
 from shardserve_client.schedule import Cursor, Step
 from shardserve_client.wire import Piece
 
@@ -26,7 +30,7 @@ class JsonLinesEncoder:
 
     def batch(self, step: Step, previous: Cursor) -> list[Piece]:
         batch = self._tables.batch(step)
-        columns = {name: to_json(values.tolist()) for name, values in columns_of(batch).items()}
+        columns = {name: _rows(values) for name, values in columns_of(batch).items()}
         rows = compress(zip(*columns.values(), strict=True), batch.mask)
         lines = (
             json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) for row in rows
@@ -37,3 +41,12 @@ class JsonLinesEncoder:
         if error is None:
             return []
         return [LastWords(f"error: {json.dumps(to_problem(error))}\n".encode())]
+
+
+def _rows(column: Any) -> Any:
+    """Most columns hold only plain numbers, and need no look at each."""
+    items = column
+    while isinstance(items, Ragged):
+        items = items.values
+    is_plain = items.dtype != object and (np.abs(items.astype(float)) <= MAX_EXACT_INTEGER).all()
+    return column.tolist() if is_plain else to_json(column.tolist())

@@ -1,6 +1,7 @@
 // Requests. Every URL is relative to the page, so the inspector works under a path prefix.
 
 import { pause } from "./dom.js";
+import { signIn } from "./signin.js";
 
 export const datasetPath = (name) => `v1/datasets/${encodeURIComponent(name)}`;
 
@@ -17,6 +18,7 @@ export async function request(url, options) {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
+  if (response.status === 401) return signIn().then(() => request(url, options));
   const problem = await response.json().catch(() => ({}));
   if (problem.code === "computing") return pause(500).then(() => request(url, options));
   const advice = problem.code === "snapshot_gone" ? " Reload the page." : "";

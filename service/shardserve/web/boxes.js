@@ -5,6 +5,7 @@ import { className, flatValues } from "./values.js";
 
 const SIDES = ["ymin", "xmin", "ymax", "xmax"];
 const HUES = ["#ffd43b", "#4ee0a5", "#ff8fab", "#66d4ff", "#ffa94d", "#c4a7ff", "#b5e853", "#f1f3f5"];
+const hues = new Map();
 
 /** The features that hold boxes: four lists of sides, or one list of ymin, xmin, ymax, xmax. */
 export function boxFeatures(features) {
@@ -16,14 +17,15 @@ export function boxFeatures(features) {
   return names.filter((name) => /(^|\/)b?box(es)?$/.test(name) && features.get(name).type === "float32").slice(0, 1);
 }
 
+export const areInPixels = (lists) => lists.flat().some((side) => side > 2);
+
 export function boxesOf(record, features, image) {
   const names = boxFeatures(features);
   if (!names.length) return [];
   const lists = names.map((name) => flatValues(record, name));
   const count = Math.floor(names.length === 1 ? lists[0].length / 4 : Math.min(...lists.map((list) => list.length)));
   const sides = (at) => (names.length === 1 ? lists[0].slice(4 * at, 4 * at + 4) : lists.map((list) => list[at]));
-  const inPixels = lists.flat().some((side) => side > 2);
-  const scale = inPixels ? [image.height, image.width] : [1, 1];
+  const scale = areInPixels(lists) ? [image.height, image.width] : [1, 1];
   const labels = labelsOf(record, features, names[0]);
   return Array.from({ length: count }, (_, at) => ({
     sides: sides(at).map((side, place) => side / scale[place % 2]),
@@ -42,9 +44,9 @@ function labelsOf(record, features, boxName) {
 }
 
 export function drawBox({ sides: [top, left, bottom, right], label }) {
-  const hash = [...(label ?? "")].reduce((sum, character) => (sum * 31 + character.codePointAt(0)) % 1009, 0);
+  if (!hues.has(label)) hues.set(label, HUES[hues.size % HUES.length]);
   const share = (part) => `${100 * part}%`;
   const place = { top: share(top), left: share(left), width: share(right - left), height: share(bottom - top) };
   const selector = `span.box${top < 0.14 ? ".high" : ""}${left > 0.55 ? ".right" : ""}`;
-  return h(selector, { style: { ...place, "--hue": HUES[hash % HUES.length] } }, label && h("span", label));
+  return h(selector, { style: { ...place, "--hue": hues.get(label) } }, label && h("span", label));
 }

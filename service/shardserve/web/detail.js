@@ -24,7 +24,7 @@ fill(dialog, h("header.row", title, arrows, button("Close", () => dialog.close()
 dialog.addEventListener("close", () => shown != null && !dialog.open && go({ record: null }));
 dialog.addEventListener("click", (event) => event.target === dialog && event.offsetX < 0 && dialog.close());
 addEventListener("keydown", (event) => {
-  if (dialog.open && !event.target.closest("input, select, audio, video")) move(["ArrowLeft", "ArrowRight"].indexOf(event.key));
+  if (dialog.open && !event.target.closest("input, select, audio, video, .sign-in")) move(["ArrowLeft", "ArrowRight"].indexOf(event.key));
 });
 
 export function closeDetail() {

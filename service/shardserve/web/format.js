@@ -23,10 +23,10 @@ export function float32(value) {
   return String(Number(value.toPrecision(digits)));
 }
 
-export function rounded(value) {
-  if (typeof value === "string") return value;
+export function rounded(number) {
+  const value = Number(number);
   const size = Math.abs(value);
-  if (size >= 1e15 || (size && size < 1e-4)) return value.toExponential(2);
+  if (size >= 1e9 || (size && size < 1e-4)) return value.toExponential(3).replace("+", "");
   return size >= 1000 ? grouped(Math.round(value)) : String(Number(value.toPrecision(4)));
 }
 

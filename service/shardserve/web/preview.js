@@ -1,7 +1,6 @@
 // The Batch preview tab: choose specs, a seed and a step, and see what training gets.
 
 import { own, post } from "./api.js";
-import { drawBox } from "./boxes.js";
 import { badge, button, fill, form, h, loadInto, select, table } from "./dom.js";
 import { visible } from "./format.js";
 import { fitting, picture, playOnHover } from "./pictures.js";
@@ -41,7 +40,8 @@ export function previewTab(source) {
 
 function specEditor(source, specs, order) {
   const all = { ...servedSpecs(source), ...specs };
-  const rows = Object.entries(all).slice(0, MAX_EDITED).map(([name, [kind, text]]) => {
+  const rank = ([, [kind]]) => Number(["Fixed", "VarLen"].includes(kind));
+  const rows = Object.entries(all).sort((a, b) => rank(a) - rank(b)).slice(0, MAX_EDITED).map(([name, [kind, text]]) => {
     const use = h("input", { type: "checkbox", checked: Boolean(own(specs, name)) });
     const options = h("input.mono", { type: "text", value: text, placeholder: HINTS[kind], spellcheck: "false", "aria-label": `Options of ${name}` });
     const onchange = () => Object.assign(options, { value: "", placeholder: HINTS[menu.value] });
@@ -71,8 +71,9 @@ function showBatch(source, specs, { indices, errors, outputs }) {
   const link = (index) => ({ href: changed({ record: index }) });
 
   const gallery = ([name, output]) => {
-    const boxes = entries.find(([other]) => specs[other][0] === "Boxes" && parseOptions(other, specs[other][1]).image === name)?.[1];
-    const tile = (row, at) => h("a.card.tile", link(indices[at]), h("span.stage", pixels(row, output, boxes?.rows[at])), h("span.caption.faint", `#${indices[at]}`));
+    const boxSpecs = entries.filter(([other]) => specs[other][0] === "Boxes").map(([other, { rows }]) => ({ ...parseOptions(other, specs[other][1]), rows }));
+    const boxes = boxSpecs.find(({ image }) => image === name);
+    const tile = (row, at) => h("a.card.tile", link(indices[at]), h("span.stage", pixels(row, output, boxes && { ...boxes, values: boxes.rows[at].values })), h("span.caption.faint", `#${indices[at]}`));
     const note = output.is_rescaled && badge("stretched to 0–255 for display", "warning");
     return [h("div.row", h("b.mono", visible(name)), about(output), note), h("div.grid", output.rows.map(tile))];
   };
@@ -91,11 +92,17 @@ function pixels({ images, shape }, output, boxes) {
   if (!images.length) return h("span.absent", "not shown");
   const isPlanar = /[( ]layout='CHW'/.test(output.spec);
   const [height, width] = shape.length === 2 || isPlanar ? shape.slice(-2) : shape.slice(-3);
-  const sides = boxes?.values ?? [];
-  const element = picture(images[0], { height, width }, [], fitting({ height, width }));
-  for (let at = 0; at + 4 <= sides.length; at += 4) element.append(drawBox({ sides: sides.slice(at, at + 4) }));
-  if (images.length > 1) playOnHover(element, images);
-  return element;
+  const element = picture(images[0], { height, width }, boxes ? drawnBoxes(boxes, height, width) : [], fitting({ height, width }));
+  return images.length > 1 ? playOnHover(element, images) : element;
+}
+
+/** A box that was cropped away has no area. */
+function drawnBoxes({ values, order, normalized }, height, width) {
+  const places = order === "xyxy" ? [1, 0, 3, 2] : [0, 1, 2, 3];
+  const scale = normalized === false ? [height, width] : [1, 1];
+  const box = (_, at) => ({ sides: places.map((place, side) => values[4 * at + place] / scale[side % 2]) });
+  const boxes = Array.from({ length: values.length / 4 }, box);
+  return boxes.filter(({ sides: [top, left, bottom, right] }) => bottom > top && right > left);
 }
 
 function cell(feature, { dtype }, { shape, values, length }) {

@@ -4,6 +4,7 @@ import { own } from "./api.js";
 import { histogram, summaryChart, topValues } from "./charts.js";
 import { badge, button, failure, fill, h, state, table } from "./dom.js";
 import { byteSize, counted, grouped, percent, rounded, span, visible } from "./format.js";
+import { valueText } from "./values.js";
 
 const HEADINGS = ["Feature", "Type", "Length", "#Missing", "#Empty", "#Distinct", "Distribution", "Summary"];
 const AT_ONCE = 200;
@@ -39,7 +40,7 @@ export function schemaTab(source) {
 }
 
 function findings({ warnings, records }) {
-  if (!warnings.length) return h("span.faint", `From all ${counted(records, "record")}. Nothing looks wrong.`);
+  if (!warnings.length) return h("span.faint", `No warnings, in ${counted(records, "record")}.`);
   const list = h("ul", warnings.map(({ message }) => h("li", message)));
   return h("details.notice.warning", { open: warnings.length <= SHOWN_WARNINGS }, h("summary", h("b", counted(warnings.length, "warning"))), list);
 }
@@ -57,7 +58,7 @@ function featureRows({ info }, feature, stats) {
   const steps = feature.feature_list && `${span(feature.min_steps ?? 0, feature.max_steps ?? 0)} steps × `;
   const row = h(
     "tr",
-    h("th", button(visible(feature.name), toggle, { class: "name", disabled: !stats, "aria-expanded": "false" })),
+    h("th", button(visible(feature.name), toggle, { class: "name", title: feature.name, disabled: !stats, "aria-expanded": "false" })),
     h("td", badge(stats?.images ? "image" : (feature.type ?? "none"))),
     h("td", steps, span(feature.min_length, feature.max_length)),
     share(info.records - feature.present),
@@ -90,7 +91,7 @@ function particulars(feature, stats) {
   const varying = [["Lengths", stats.lengths], ["Steps", stats.steps], ["Sizes", stats.sizes, byteSize], ["Widths", stats.images?.width], ["Heights", stats.images?.height]];
   const { numbers } = stats;
   const quantile = ([share, value]) => [`${Math.round(100 * share)}%`, mark(stats, "numbers.quantiles") + rounded(value)];
-  const figures = numbers && [["min", rounded(numbers.min)], ...Object.entries(numbers.quantiles).map(quantile), ["max", rounded(numbers.max)]];
+  const figures = numbers && [["min", valueText(numbers.min, feature.type)], ...Object.entries(numbers.quantiles).map(quantile), ["max", valueText(numbers.max, feature.type)]];
   return h(
     "div.row",
     section(counted(stats.values, "value"), numbers && histogram(numbers)),

@@ -1,9 +1,9 @@
 // Specs as the page holds them: {feature: [kind, options]}, with the options written as in Python.
 
 import { own } from "./api.js";
-import { boxFeatures } from "./boxes.js";
+import { areInPixels, boxFeatures } from "./boxes.js";
 import { rawChoice } from "./pixels.js";
-import { imagesOf } from "./values.js";
+import { flatValues, imagesOf } from "./values.js";
 
 export const HINTS = {
   Fixed: 'shape=(28, 28), dtype="float32", default=0',
@@ -69,7 +69,7 @@ export async function specsOf(source, view) {
   if (view.specs) return specsInUrl(view.specs);
   const served = source.schema.truncated ? [...source.features.keys()].map((name) => [name, ["VarLen", ""]]) : Object.entries(servedSpecs(source));
   const specs = new Map(served.slice(0, source.schema.truncated ? MAX_OUTPUTS : undefined));
-  const [record] = (await source.get("records", { limit: 1, max_values: 2, max_bytes: 0 })).records;
+  const [record] = (await source.get("records", { limit: 1, max_values: 4, max_bytes: 0 })).records;
   const undecoded = [...specs].filter(([name, [kind]]) => record && imagesOf(record, name).length && ["Fixed", "VarLen"].includes(kind));
   for (const [name] of undecoded) {
     const [{ height, width }] = imagesOf(record, name);
@@ -79,22 +79,24 @@ export async function specsOf(source, view) {
     const size = `size=${python(Math.max(height, width) < side ? [height, width] : [side, side])}`;
     specs.set(name, isClip ? ["Video", `${size}, frames=8`] : ["Image", size]);
   }
-  addBoxes(specs, source.features);
+  addBoxes(specs, source.features, record);
   const raw = rawChoice(view);
-  if (raw && source.features.get(raw.name)?.type === "bytes") specs.set(raw.name, rawSpec(raw));
+  if (source.features.has(raw?.name) && raw.dtype !== "base64") specs.set(raw.name, rawSpec(raw, source.features.get(raw.name)));
   return Object.fromEntries(specs);
 }
 
-function addBoxes(specs, features) {
+function addBoxes(specs, features, record) {
   const image = [...specs].find(([, [kind]]) => kind === "Image")?.[0];
   const names = boxFeatures(features);
-  if (image == null || !names.length) return;
+  const key = names.length === 1 ? names[0] : names[0]?.match(/^(.+)\/ymin$/)?.[1];
+  if (image == null || !key || !record) return;
   for (const name of names) specs.delete(name);
-  const key = names.length === 1 ? names[0] : names[0].replace(/\/ymin$|ymin$/, "");
-  specs.set(key || "boxes", ["Boxes", `image=${python(image)}${key ? "" : ', key=""'}`]);
+  const unit = areInPixels(names.map((name) => flatValues(record, name))) ? ", normalized=False" : "";
+  specs.set(key, ["Boxes", `image=${python(image)}${unit}`]);
 }
 
-function rawSpec({ height, width, channels, layout, dtype }) {
+function rawSpec({ height, width, channels, layout, dtype }, { type }) {
+  if (type !== "bytes") return ["Fixed", `shape=${python(layout === "CHW" ? [channels, height, width] : [height, width, channels])}`];
   const shape = layout === "CHW" ? `${python([channels, height, width])}, transpose=(1, 2, 0)` : python([height, width, channels]);
   return ["Raw", `stored_dtype="${dtype}", shape=${shape}`];
 }
