@@ -42,6 +42,11 @@ class DatasetSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     path: str | None = None
+    kind: (
+        Literal["csv", "jsonl", "text", "binary", "images", "video", "arrays", "parquet"] | None
+    ) = None
+    """What to convert it from, where its files' names do not tell."""
+    options: dict[str, Any] = {}
     features: dict[str, dict[str, Any]] = {}
 
     @field_validator("features")
@@ -146,6 +151,9 @@ def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
     for table in tables.values() if isinstance(tables, dict) else ():
         if isinstance(table, dict) and "path" in table:
             table["path"] = anchored(table["path"])
+        options = table.get("options") if isinstance(table, dict) else None
+        if isinstance(options, dict) and "root" in options:
+            options["root"] = anchored(options["root"])
 
 
 def _explain(error: ValidationError) -> str:

@@ -241,3 +241,16 @@ def test_a_writer_that_is_never_closed_says_so(tmp_path):
     with pytest.warns(UserWarning, match="was not closed"):
         Writer(tmp_path / "out").write({"id": 1})
     assert not list(tmp_path.iterdir())
+
+
+def test_specs_say_what_values_cannot(tf, tmp_path):
+    pixels = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+    tensors = [np.ones((2, 3)), np.zeros((1, 0, 4)), np.float64(7)]
+    with Writer(tmp_path / "out", specs={"png": ss.Image(), "any": ss.Tensor()}) as writer:
+        for tensor in tensors:
+            writer.write({"png": tf.io.encode_png(pixels).numpy(), "any": tensor})
+    batch = whole(tmp_path / "out")
+    assert np.array_equal(batch["png"][0], pixels)
+    for row, stored in enumerate(tf_examples(tf, tmp_path / "out")):
+        assert np.array_equal(tf.io.parse_tensor(stored["any"][0], tf.float64), tensors[row])
+        assert np.array_equal(batch["any"][row], tensors[row])

@@ -22,7 +22,7 @@ def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Sp
     specs, covered = {}, set(hints.hidden)
     for name, spec in hints.specs.items():
         try:
-            covered |= {layout.key for layout in bind(name, spec, schema).layouts[:1]}
+            covered |= {layout.key or name for layout in bind(name, spec, schema).layouts[:1]}
             specs[name] = spec
         except RequestError as error:
             hints.warnings.append(f"The sidecar's {name!r} does not fit the records: {error}")

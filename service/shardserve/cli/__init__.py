@@ -8,7 +8,7 @@ import typer
 from shardserve import __version__, native
 from shardserve_client.errors import ShardserveError
 
-from . import demo, inspect, serve
+from . import convert, demo, export, inspect, serve
 from .console import say
 
 app = typer.Typer(
@@ -18,8 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, demo.demo, *inspect.COMMANDS):
+for command in (serve.serve, demo.demo, *inspect.COMMANDS, export.export):
     app.command()(command)
+app.add_typer(convert.app, name="convert")
 
 
 def _show_version(asked: bool) -> None:

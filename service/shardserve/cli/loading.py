@@ -4,12 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.settings import load_settings
+from shardserve.convert.direct import with_sources_converted
+from shardserve.settings import Settings, load_settings
 
-from . import console
+from . import console, writing
+
+
+def converted(settings: Settings) -> Settings:
+    """With whatever is not TFRecord replaced by a copy in the cache that is."""
+    return with_sources_converted(settings, lambda: writing.reporting("Converting"))
 
 
 def indexed_catalog(config: Path | None, force: bool = False, **flags: Any) -> Catalog:
-    with Catalog(load_settings(config, **flags), force) as catalog:
+    settings = load_settings(config, **flags)
+    with Catalog(settings if force else converted(settings), force) as catalog:
         console.wait_with_progress(catalog)
     return catalog

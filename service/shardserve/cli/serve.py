@@ -15,6 +15,7 @@ from shardserve.settings import Settings, load_settings
 from shardserve_client.errors import DataError
 
 from . import console, options
+from .loading import converted
 
 
 def serve(
@@ -47,7 +48,7 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
     from shardserve.api import server  # FastAPI takes longer to import than `count` does to run.
 
     with server.listen(settings) as listener:
-        catalog = Catalog(settings)
+        catalog = Catalog(converted(settings))
         if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
             raise DataError(f"There are no records in {', '.join(settings.sources())}.")
         catalog.on_settled = _announce

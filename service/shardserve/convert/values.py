@@ -11,7 +11,7 @@ from shardserve_client import Ragged
 from shardserve_client.columns import Array
 from shardserve_client.errors import RowError
 from shardserve_client.schema import ValueType
-from shardserve_client.specs import Raw, Spec
+from shardserve_client.specs import Audio, Image, Raw, Spec, Tensor, Text, Video
 from shardserve_client.specs.numbers import checked_cast
 
 from . import protobuf
@@ -104,10 +104,12 @@ def _form_of(dtype: np.dtype[Any], shape: tuple[int, ...], spec: Spec | None) ->
         ):
             raise Unstorable(f"has shape {shape}, but its spec says {spec.shape}")
         return Form("raw", np.dtype(spec.stored_dtype).name, shape)
-    if spec is not None and type(spec).__name__ == "Tensor":
+    if isinstance(spec, Tensor):
         return Form("tensor", name, shape)
-    if spec is not None and type(spec).__name__ in ("Image", "Video", "Audio", "Text"):
-        raise Unstorable(f"holds numbers, but {spec!r} reads encoded bytes")
+    if isinstance(spec, Image | Video) and spec.stored_shape and name == spec.stored_dtype:
+        return Form("raw", name, shape)
+    if isinstance(spec, Image | Video | Audio | Text):
+        raise Unstorable(f"holds numbers, but {spec!r} reads encoded bytes; arrays need no spec")
     if name == "float32":
         return Form("float32", name, shape)
     is_listed = dtype.kind in "biu" and name != "uint64" and not (name == "uint8" and shape)

@@ -1,0 +1,156 @@
+"""Serving what is not TFRecord, by converting it into the cache first.
+
+A source's folder there is named by a hash of its paths and options, and the copy in that by a
+hash of its files' sizes and times, so a change to either converts it again.
+"""
+
+import csv
+import dataclasses
+import hashlib
+import io
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
+
+from shardserve.catalog.cache import Cache, stamp_of
+from shardserve.catalog.discovery import split_source
+from shardserve.settings import DatasetSettings, Settings
+from shardserve_client.errors import DataError, RequestError, unknown_name
+
+from .conversion import convert
+from .kinds import media
+from .options import KINDS, Media, Options
+from .output import Arrangement
+from .reading import Reading, Report, expand, files_in, readable
+from .recognition import by_split, name_of, recognise
+from .shards import Sharding
+
+_VERSION = 1
+
+Reporting = Callable[[], AbstractContextManager[Report]]
+
+
+def with_sources_converted(settings: Settings, reporting: Reporting) -> Settings:
+    """The same settings, with every source that holds no shards replaced by its copy."""
+    sources = settings.sources()
+    replaced = [new for source in sources for new in _replace(source, settings, reporting)]
+    if replaced == sources:
+        return settings
+    tables = {name: d.model_copy(update={"path": None}) for name, d in settings.datasets.items()}
+    return settings.model_copy(update={"paths": replaced, "datasets": tables})
+
+
+def _replace(source: str, settings: Settings, reporting: Reporting) -> list[str]:
+    if "://" in source:
+        return [source]
+    given_name, path = split_source(source)
+    name = given_name or name_of(path)
+    table = settings.datasets.get(name, DatasetSettings())
+    kind, files = (table.kind, None) if table.kind else recognise(path)
+    if kind is None:
+        return [source]
+    options = _options(name, kind, {"on_error": settings.on_damage, **table.options})
+    paths = expand([path])
+    if not isinstance(options, Media):
+        paths = files or files_in(paths, options.suffixes)
+    groups = by_split(paths, options)
+    if given_name or len(groups) == 1:
+        joined = [path for group in groups.values() for path in group]
+        if len(groups) > 1:
+            with reporting() as report:
+                report.say(f"Warning: {name} joins the splits {', '.join(filter(None, groups))}.")
+        groups = {None: joined}
+    elif isinstance(options, Media) and not options.classes and not options.label_pattern:
+        folders = (folder for group in groups.values() for folder in group)
+        classes = sorted({name for folder in folders for name in media.class_folders(folder)})
+        options = dataclasses.replace(options, classes=_as_flag(classes) or None)
+    try:
+        return [
+            f"{name}{f'.{split}' if split else ''}={_cached(group, options, settings, reporting)}"
+            for split, group in groups.items()
+        ]
+    except (DataError, RequestError) as error:
+        hint = f" Flags are those of `shardserve convert {kind}`, or `options` in the config file."
+        raise type(error)(f"{error}{hint if ' --' in str(error) else ''}", error.code) from None
+
+
+def _options(name: str, kind: str, given: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(KINDS[kind])]
+    values = {key.replace("-", "_"): _as_flag(value) for key, value in given.items()}
+    where = f"In datasets.{name}.options"
+    for key in values.keys() - set(known):
+        raise RequestError(f"{where}: {unknown_name(f'{kind} option', key, known)}")
+    if isinstance(values.get("size"), int):
+        values["size"] = str(values["size"])
+    try:
+        return TypeAdapter(KINDS[kind]).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{first['loc'][0]} cannot be {first['input']!r}: {first['msg'].lower()}"
+        raise RequestError(f"{where}: {problem}.") from None
+
+
+def _as_flag(value: Any) -> Any:
+    """Lists and tables as the command line would spell them."""
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    if not isinstance(value, list):
+        return value
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(value)
+    return text.getvalue()
+
+
+def _cached(paths: list[Path], options: Options, settings: Settings, reporting: Reporting) -> Path:
+    cache = Cache(settings.cache_dir, settings.cache_size)
+    folder = cache.folder / f"converted-v{_VERSION}"
+    folder /= _digest([repr(options), *(str(path.resolve()) for path in paths)])
+    with cache.writing():
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        with readable(paths[0]):
+            out = folder / _digest(_stamps(paths, options))
+        if not any(out.glob("*.tfrecord")):
+            with reporting() as report:
+                more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+                report.say(f"Converting {paths[0]}{more} into the cache.")
+                convert(
+                    list(map(str, paths)),
+                    options,
+                    out,
+                    report,
+                    sharding=Sharding(),
+                    arrangement=Arrangement(),
+                    threads=settings.threads,
+                    overwrite=True,
+                )
+                if report.skipped:
+                    report.say(f"Warning: skipped {report.skipped:,} in all.")
+            for stale in set(folder.iterdir()) - {out}:
+                shutil.rmtree(stale, ignore_errors=True)
+    return out
+
+
+def _stamps(paths: Iterable[Path], options: Options) -> Iterator[str]:
+    for path in paths:
+        files = [path]
+        if isinstance(options, Media):
+            quiet = Reading(Report(), skips_faults=True, threads=1, out=Path(os.devnull))
+            items, classes = media.find([path], options, quiet)
+            yield from sorted(classes)
+            files = [*([] if path.is_dir() else [path]), *(item.path for item in items)]
+        for file in files:
+            yield f"{file.absolute()}:{stamp_of(file) if file.exists() else ''}"
+
+
+def _digest(parts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode(errors="surrogatepass") + b"\0")
+    return digest.hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Writing a view of a dataset out again."""

@@ -1,0 +1,162 @@
+"""Files of arrays, read a run of rows at a time: .npy, .npz, HDF5, idx, and pickles."""
+
+import contextlib
+import math
+import pickle
+import re
+import struct
+import zipfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shardserve_client.errors import DataError, RequestError
+
+from ..reading import Reading, extra, readable
+
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_OBJECT_BYTES = 4096
+"""A guess at the size of a row that is a Python object."""
+
+_Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    runs: Callable[[int], Generator[Any, None, None]]
+    """Takes the number of rows in a run."""
+
+    @property
+    def row_bytes(self) -> int:
+        size = _OBJECT_BYTES if self.dtype.hasobject else self.dtype.itemsize
+        return size * math.prod(self.shape[1:])
+
+
+def arrays_in(path: Path, allow_pickle: bool, reading: Reading) -> list[Stored]:
+    """The content decides the format."""
+    opener = partial(reading.open, path, counts=False)
+    with opener() as file:
+        head = file.read(520)
+    name = re.sub(r"(\.(npy|idx|pkl|pickle|gz))+$", "", path.name, flags=re.I)
+    with readable(path, ValueError, struct.error, pickle.UnpicklingError):
+        if head.startswith(npy.MAGIC_PREFIX):
+            return _npy(path, name, opener, allow_pickle)
+        if head.startswith(b"PK"):
+            return _npz(path, allow_pickle)
+        if b"\x89HDF" in (head[:4], head[512:516]):
+            return _hdf5(path)
+        if len(head) > 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES and head[3]:
+            return [_idx(path, head, opener)]
+        if head.startswith(b"\x80"):
+            _require_pickle(path, allow_pickle)
+            with opener() as file:
+                return _in_memory(path, name, pickle.load(file, encoding="latin1"))
+    raise DataError(f"{path} is not a .npy, .npz, HDF5 or idx file.")
+
+
+def _require_pickle(path: Path, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise RequestError(
+            f"{path} holds a pickle, which can run any code; pass --allow-pickle if you trust it."
+        )
+
+
+def _npy(path: Path, name: str, opener: _Opener, allow_pickle: bool) -> list[Stored]:
+    with opener() as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if not dtype.hasobject and not is_fortran:
+            runs = partial(_stream, path, opener, file.tell(), shape, dtype)
+            return [Stored(path, name, shape, dtype, runs)]
+        if dtype.hasobject:
+            _require_pickle(path, allow_pickle)
+        elif path.suffix == ".npy":
+            return _in_memory(path, name, np.load(path, mmap_mode="r"))
+    with opener() as file:
+        return _in_memory(path, name, npy.read_array(file, allow_pickle))
+
+
+def _npz(path: Path, allow_pickle: bool) -> list[Stored]:
+    @contextlib.contextmanager
+    def opened(member: str) -> Iterator[IO[bytes]]:
+        with readable(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            yield file
+
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+    found = (_npy(path, name[:-4], partial(opened, name), allow_pickle) for name in members)
+    return [stored for arrays in found for stored in arrays]
+
+
+def _idx(path: Path, head: bytes, opener: _Opener) -> Stored:
+    """MNIST's format. Its labels become int64, as losses want them."""
+    dtype, shape = np.dtype(_IDX_TYPES[head[2]]), struct.unpack_from(f">{head[3]}I", head, 4)
+    is_label = len(shape) == 1 and dtype.kind in "iu"
+
+    def runs(step: int) -> Generator[Any, None, None]:
+        for rows in _stream(path, opener, 4 + 4 * len(shape), shape, dtype, step):
+            yield rows.astype(np.int64) if is_label else rows
+
+    return Stored(path, "label" if is_label else "image", shape, dtype, runs)
+
+
+def _stream(
+    path: Path, opener: _Opener, start: int, shape: tuple[int, ...], dtype: np.dtype[Any], step: int
+) -> Generator[Any, None, None]:
+    size = dtype.itemsize * math.prod(shape[1:])
+    with opener() as file:
+        file.read(start)
+        for row in range(0, shape[0], step):
+            count = min(step, shape[0] - row)
+            if len(data := file.read(count * size)) < count * size:
+                raise DataError(
+                    f"{path}, byte {start + row * size + len(data)}: the array is cut short, in "
+                    f"row {row + len(data) // size:,} of {shape[0]:,}."
+                )
+            yield np.frombuffer(data, dtype).reshape(count, *shape[1:])
+        file.read(1)  # A compressed file's checksum is checked at its end.
+
+
+def _in_memory(path: Path, name: str, loaded: Any) -> list[Stored]:
+    if isinstance(loaded, np.ndarray) and loaded.dtype.hasobject and not loaded.shape:
+        loaded = loaded.item()
+    if isinstance(loaded, dict):
+        return [s for key, value in loaded.items() for s in _in_memory(path, str(key), value)]
+    if isinstance(loaded, list | tuple):
+        loaded = np.fromiter(loaded, object, len(loaded))
+    array = np.asarray(loaded)
+
+    def runs(step: int) -> Generator[Any, None, None]:
+        return (array[row : row + step] for row in range(0, len(array), step))
+
+    return [Stored(path, name, array.shape, array.dtype, runs)]
+
+
+def _hdf5(path: Path) -> list[Stored]:
+    h5py = extra("h5py", "hdf5")
+    found = []
+
+    def runs(name: str, step: int) -> Generator[Any, None, None]:
+        with readable(path, UnicodeError), h5py.File(path, "r") as file:
+            dataset = file[name]
+            strings = h5py.check_string_dtype(dataset.dtype)
+            source = dataset.asstr() if strings and strings.encoding == "utf-8" else dataset
+            for row in range(0, len(dataset), step):
+                yield source[row : row + step]
+
+    def visit(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            found.append(Stored(path, name, node.shape or (), node.dtype, partial(runs, name)))
+
+    with h5py.File(path, "r") as file:
+        file.visititems(visit)
+    return found

@@ -1,0 +1,70 @@
+"""Arrays, with a record for each row.
+
+Arrays of different names go side by side, and those of one name follow one another.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardserve_client.errors import DataError, RequestError, unknown_name
+
+from .. import arguments
+from ..options import Arrays
+from ..reading import Reading
+from .arrayfiles import Stored, arrays_in
+from .chunks import rows_in_a_chunk
+from .columnar import encode_rows
+
+
+def read(paths: Sequence[Path], options: Arrays, reading: Reading) -> Iterator[list[bytes]]:
+    parts: dict[str, list[Stored]] = defaultdict(list)
+    for path in paths:
+        for stored in arrays_in(path, options.allow_pickle, reading):
+            if stored.shape:
+                parts[stored.name].append(stored)
+            else:
+                reading.note(f"Left out {stored.name!r}, which is one value and has no rows.")
+    chosen = arguments.renamings(options.select) or {name: name for name in parts}
+    for old in set(chosen.values()) - parts.keys():
+        raise RequestError(f"In --select: {unknown_name('array', old, parts)}")
+    lengths = {old: [part.shape[0] for part in parts[old]] for old in chosen.values()}
+    if len(set(map(tuple, lengths.values()))) > 1:
+        found = ", ".join(f"{n} has {' + '.join(map(str, rows))}" for n, rows in lengths.items())
+        raise DataError(f"The arrays differ in rows: {found}. Choose some with --select.")
+
+    reading.report.total = sum(next(iter(lengths.values()), []))
+    for group in zip(*(parts[old] for old in chosen.values()), strict=True):
+        yield from _side_by_side(dict(zip(chosen, group, strict=True)), options, reading)
+
+
+def _side_by_side(
+    arrays: dict[str, Stored], options: Arrays, reading: Reading
+) -> Iterator[list[bytes]]:
+    first = next(iter(arrays.values()))
+    step = rows_in_a_chunk(sum(stored.row_bytes for stored in arrays.values()))
+    with contextlib.ExitStack() as stack:
+        runs = [stack.enter_context(contextlib.closing(s.runs(step))) for s in arrays.values()]
+        for number, run in enumerate(zip(*runs, strict=True)):
+            columns = dict(
+                pair for named in zip(arrays, run, strict=True) for pair in _fields(*named)
+            )
+            count = len(run[0])
+            yield encode_rows(
+                first.path, number * step, count, columns, {}, options.float32, reading
+            )
+            reading.report.done += count
+
+
+def _fields(name: str, rows: Any) -> Iterator[tuple[str, Any]]:
+    if rows.dtype.names:
+        for field in rows.dtype.names:
+            yield from _fields(f"{name}/{field}", rows[field])
+    elif rows.dtype.kind in "mM":
+        yield name, np.ma.array(rows.astype(np.int64), mask=np.isnat(rows))
+    else:
+        yield name, rows

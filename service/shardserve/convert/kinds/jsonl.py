@@ -1,0 +1,183 @@
+"""JSON objects. One pass settles each key's type, and a second writes the records."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardserve_client.errors import DataError, RequestError
+
+from .. import arguments
+from ..encoder import UnstorableError
+from ..options import Jsonl
+from ..reading import Reading
+from . import jsonfile
+from .cells import parser
+from .chunks import chunked
+from .numbers import Numbers, check_range, describe_types, given_types, require_known
+from .textfile import TextFile
+
+_MAX_KEYS = 10_000
+_PENDING_NUMBERS = 512
+
+
+@dataclass
+class _Key:
+    """What one key holds, across all the files."""
+
+    types: dict[type, str] = field(default_factory=dict)
+    """Where each type of value was first seen."""
+    inner_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    irregular: str | None = None
+    numbers: Numbers = field(default_factory=Numbers)
+    pending: list[Any] = field(default_factory=list)
+
+    def add(self, value: Any, place: str) -> None:
+        items = [value]
+        if isinstance(value, list):
+            shape, items = _spread(value)
+            if items:
+                self.inner_shapes.add(shape[1:])
+        else:
+            self.inner_shapes.add(())
+        types = set(map(type, items))
+        if len(self.inner_shapes) > 1 or not types <= {int, float, bool, str}:
+            self.irregular = self.irregular or place
+            self.inner_shapes.clear()
+            return
+        for kind in types - self.types.keys():
+            self.types[kind] = place
+        if str not in self.types:
+            self.pending += items
+            if len(self.pending) > _PENDING_NUMBERS:
+                self._tally()
+
+    def choose(self, name: str) -> tuple[str, str]:
+        self._tally()
+        if self.irregular:
+            return "json", f"as text, for its lists are uneven or have gaps: {self.irregular}"
+        if str in self.types:
+            return "text", f"{self.types[str]} has text" if len(self.types) > 1 else ""
+        return ("bool", "") if set(self.types) == {bool} else self.numbers.choose(name)
+
+    def _tally(self) -> None:
+        fractions = [n for n in self.pending if isinstance(n, float)]
+        self.numbers.add([n for n in self.pending if isinstance(n, int)], fractions)
+        self.pending = []
+
+
+def read(paths: Sequence[Path], options: Jsonl, reading: Reading) -> Iterator[list[bytes]]:
+    reading.expect_bytes(paths, passes=2)
+    given, defaults = given_types(options.types), arguments.pairs("--defaults", options.defaults)
+    files = [TextFile(path, options.encoding, reading) for path in paths]
+    keys = _survey(files, reading)
+    require_known("--types", given, keys)
+    require_known("--defaults", defaults, keys)
+    choices = {n: (given[n], "") if n in given else key.choose(n) for n, key in keys.items()}
+    if choices:
+        reading.note(describe_types(choices))
+    types = {name: type for name, (type, _) in choices.items() if type != "skip"}
+    for name in types:
+        if keys[name].irregular and types[name] == "text":
+            types[name] = "json"
+    try:
+        standing = {n: _typed(n, text, types[n]) for n, text in defaults.items() if n in types}
+    except ValueError as error:
+        raise RequestError(f"In --defaults: {error}.") from None
+
+    def records() -> Iterator[bytes]:
+        for place, flat in _objects(files, reading.fault):
+            try:
+                values = {n: _typed(n, v, types[n]) for n, v in flat.items() if n in types}
+                yield reading.encoder.record({**standing, **values})
+            except (ValueError, UnstorableError) as error:
+                reading.fault(place, str(error).rstrip("."))
+
+    yield from chunked(records(), len)
+
+
+def _survey(files: Sequence[TextFile], reading: Reading) -> dict[str, _Key]:
+    keys: dict[str, _Key] = {}
+    for file in files:
+        layout = "an object on each line" if jsonfile.is_by_line(file) else "one JSON document"
+        reading.note(f"Detected: {file.encoding}, {layout}.")
+    fault = (lambda *fault: None) if reading.skips_faults else reading.fault
+    for place, flat in _objects(files, fault):
+        for name, value in flat.items():
+            if name not in keys:
+                keys[name] = _Key()
+            keys[name].add(value, place)
+        if len(keys) > _MAX_KEYS:
+            raise DataError(f"{place}: there are over {_MAX_KEYS:,} keys; are some of them data?")
+    return keys
+
+
+def _objects(
+    files: Sequence[TextFile], fault: jsonfile.Fault
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    for file in files:
+        values = jsonfile.values_by_line if jsonfile.is_by_line(file) else jsonfile.values_in_a_row
+        for line, value in values(file, fault):
+            flat: dict[str, Any] = {}
+            try:
+                if not isinstance(value, dict):
+                    raise ValueError("it is not a JSON object")
+                _flatten(value, "", flat)
+            except (ValueError, RecursionError) as error:
+                fault(file.place(line), str(error))
+            else:
+                yield file.place(line), flat
+
+
+def _flatten(nested: dict[str, Any], prefix: str, flat: dict[str, Any]) -> None:
+    """A list of objects becomes a list for each of their keys. Nulls are left out."""
+    for key, value in nested.items():
+        name = prefix + key
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            inner = dict.fromkeys(key for item in value for key in item)
+            value = {key: [item.get(key) for item in value] for key in inner}
+        if isinstance(value, dict):
+            _flatten(value, f"{name}/", flat)
+        elif name in flat:
+            raise ValueError(f"two of its keys would both be called {name!r}")
+        elif value is not None:
+            flat[name] = value
+
+
+def _spread(value: list[Any]) -> tuple[tuple[int, ...], list[Any]]:
+    """The shape of nested lists as far down as they are even, and the items at that depth."""
+    shape = [len(value)]
+    while value and all(isinstance(row, list) and len(row) == len(value[0]) > 0 for row in value):
+        shape.append(len(value[0]))
+        value = [item for row in value for item in row]
+    return tuple(shape), value
+
+
+def _typed(name: str, value: Any, type: str) -> Any:
+    if type == "json":
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, list):
+        item = _item(name, value, type)
+        return item if item is None or type in ("text", "int64") else np.dtype(type).type(item)
+    shape, items = _spread(value)
+    items = [_item(name, item, type) for item in items]
+    if None in items:
+        raise ValueError(f"{name!r} has a gap in its list")
+    if not items:
+        return None if type == "float64" else []
+    return np.array(items, object if type == "text" else type).reshape(shape)
+
+
+def _item(name: str, value: Any, type: str) -> Any:
+    if type == "text":
+        return value if isinstance(value, str) else json.dumps(value)
+    try:
+        if isinstance(value, float if type.startswith("float") else int) and type != "bool":
+            check_range(value, type)
+            return value + 0 if isinstance(value, bool) else value
+        return parser(type, "point", {""}, None)(value if isinstance(value, str) else repr(value))
+    except ValueError:
+        raise ValueError(f"{json.dumps(value)[:40]} in {name!r} is not {type}") from None

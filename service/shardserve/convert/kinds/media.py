@@ -1,0 +1,195 @@
+"""Which image or video files there are, and what their labels are."""
+
+import csv
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from shardserve.catalog.naming import SPLITS, printable
+from shardserve_client.arguments import whole_number
+from shardserve_client.errors import DataError, RequestError, unknown_name
+
+from .. import arguments
+from ..options import Media
+from ..reading import Reading, readable
+from .textfile import TextFile, is_garbled
+
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+_CLUTTER = ("thumbs.db", "desktop.ini")
+
+Result = TypeVar("Result")
+
+
+class Unreadable(Exception):
+    pass
+
+
+class Item(NamedTuple):
+    path: Path
+    name: str
+    label: str | None
+    place: str
+
+
+def each_file(
+    paths: Sequence[Path], options: Media, reading: Reading, load: Callable[[Path], Result]
+) -> Iterator[tuple[dict[str, Any], Result]]:
+    """Each file's `filename` and `label`, and what `load` makes of it on another thread."""
+    whole_number("--quality", options.quality, 1, 100)
+    items, folders = find(paths, options, reading)
+    numbers = _number_classes(items, folders, options, reading)
+    for item, loading in reading.in_parallel(lambda item: load(item.path), items):
+        try:
+            result = loading.result()
+        except Unreadable as error:
+            reading.fault(item.place, str(error))
+        else:
+            label = None if item.label is None else numbers[item.label]
+            yield {"filename": item.name, "label": label}, result
+
+
+def class_folders(folder: Path) -> list[str]:
+    with readable(folder):
+        return sorted(p.name for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
+
+
+def find(paths: Sequence[Path], options: Media, reading: Reading) -> tuple[list[Item], set[str]]:
+    """The files, and the names of the class folders, of which some may be empty."""
+    items: list[Item] = []
+    classes: set[str] = set()
+    others: Counter[str] = Counter()
+    for path in paths:
+        if not path.is_dir():
+            if path.suffix.lower() in LIST_SUFFIXES:
+                items += _listed(path, options, reading)
+            else:
+                items.append(_item(path, path.parent, None))
+            continue
+        files = list(_walk(path, options, reading.out, others))
+        nested = [file for file in files if file.parent != path]
+        if not nested or options.label_pattern or not options.labels:
+            items += [_item(file, path, None) for file in files]
+            continue
+        classes |= {n for n in class_folders(path) if (path / n).resolve() != reading.out}
+        labelled = [_item(file, path, file.relative_to(path).parts[0]) for file in nested]
+        items += sorted(labelled, key=lambda item: item.label or "")
+        if loose := len(files) - len(nested):
+            reading.note(f"Left out {loose:,} files in {path} that are in no class folder.")
+    if others:
+        kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common(8))
+        reading.note(f"Left out files of other types: {kinds}.")
+    if classes and {name.lower() for name in classes} <= set(SPLITS):
+        reading.note("Warning: the class folders are named like splits; convert each by itself.")
+    if not options.labels:
+        return [item._replace(label=None) for item in items], set()
+    if options.label_pattern:
+        return list(_by_pattern(items, options.label_pattern, reading)), set()
+    return items, classes
+
+
+def _item(path: Path, root: Path, label: str | None) -> Item:
+    name = os.fsencode(path.relative_to(root).as_posix()).decode(errors="backslashreplace")
+    return Item(path, name, label, str(path))
+
+
+def _walk(root: Path, options: Media, out: Path, others: Counter[str]) -> Iterator[Path]:
+    """In Keras's order: by folder, then by name, as strings."""
+
+    def refuse(error: OSError) -> None:
+        raise DataError(f"Cannot list {error.filename}: {error.strerror}.", "unreadable")
+
+    found = []
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        closed = {out, here.resolve(), *(above.resolve() for above in here.parents)}
+        subfolders[:] = [
+            n for n in subfolders if n[0] != "." and (here / n).resolve() not in closed
+        ]
+        found.append((folder, sorted(names)))
+    for folder, names in sorted(found):
+        for name in names:
+            if name.startswith(".") or name.lower() in _CLUTTER:
+                continue
+            if name.lower().endswith(options.suffixes):
+                yield Path(folder, name)
+            else:
+                others[Path(name).suffix.lower() or "with no suffix"] += 1
+
+
+def _listed(path: Path, options: Media, reading: Reading) -> Iterator[Item]:
+    file = TextFile(path, options.encoding, reading)
+    root = Path(options.root).expanduser() if options.root else path.parent
+    is_first = True
+    for number, line in enumerate(file.lines(counts=False), 1):
+        if not line.strip(" ,;\t\r\n") or (line.startswith("#") and "." not in line):
+            continue
+        place = file.place(number)
+        found = next(filter(lambda pair: _is_file(root / pair[0]), _readings(line.strip())), None)
+        if is_garbled(line):
+            reading.fault(place, file.garbled)
+        elif found:
+            name, label = found
+            yield Item(root / name, name, label or None, f"{place} ({name})")
+        elif not (is_first and "." not in line):  # That is a header.
+            reading.fault(place, f"{line.strip()!r} names no file in {root} (see --root)")
+        is_first = False
+
+
+def _readings(line: str) -> Iterator[tuple[str, str]]:
+    """Each way to part a line into a path and a label, either of which may hold spaces."""
+    ways = [(line, "")]
+    ways += [(line[: m.start()], line[m.end() :]) for m in re.finditer(r"\s*[,;]\s*|\s+", line)][
+        ::-1
+    ]
+    if line.startswith('"'):
+        rows = (next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in ",;\t ")
+        ways = [(row[0], " ".join(row[1:])) for row in rows]
+    for name, label in ways:
+        for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
+            yield spelling, label.strip('" ,;\t')
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path's raises for a name that is too long.)
+
+
+def _by_pattern(items: list[Item], pattern: str, reading: Reading) -> Iterator[Item]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise RequestError(f"--label-pattern is not a regular expression: {error}.") from None
+    for item in items:
+        match = compiled.search(item.path.name)
+        if match and (label := match[min(1, compiled.groups)]):
+            yield item._replace(label=label)
+        else:
+            reading.fault(item.place, "--label-pattern finds no label in its name")
+
+
+def _number_classes(
+    items: list[Item], folders: set[str], options: Media, reading: Reading
+) -> dict[str, int]:
+    """Labels that are all numbers stand for themselves, unless they name folders."""
+    labels = {item.label for item in items if item.label is not None}
+    if not labels:
+        return {}
+    for item in [item for item in items if item.label is None]:
+        reading.fault(item.place, "it has no label, though other files do")
+        items.remove(item)
+    names = arguments.names(options.classes)
+    are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in labels)
+    if are_numbers and not folders and not labels <= set(names):
+        numbers = {label: int(label) for label in labels}
+    else:
+        names = names or sorted(folders | labels)
+        numbers = {name: number for number, name in enumerate(names)}
+        for label in sorted(labels - numbers.keys()):
+            raise RequestError(f"In --classes: {unknown_name('class', label, names)}")
+    if names:
+        reading.encoder.class_names["label"] = list(map(printable, names))
+        shown = ", ".join(f"{number} {name}" for number, name in enumerate(names[:20]))
+        reading.note(f"Classes: {shown}{f', of {len(names):,}' if len(names) > 20 else ''}.")
+    return numbers

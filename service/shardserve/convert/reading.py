@@ -1,0 +1,167 @@
+"""What every kind's reader has to hand: files, an encoder, and somewhere to report."""
+
+import contextlib
+import glob
+import gzip
+import importlib
+import io
+import os
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+from natsort import natsorted
+
+from shardserve.catalog.files import walk
+from shardserve_client.errors import DataError, NotFoundError, RequestError
+
+from .encoder import Encoder
+
+_SHOWN_FAULTS = 10
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Report:
+    """How a run is going. `done` and `total` are in any one unit."""
+
+    say: Callable[[str], None] = lambda message: None
+    done: int = 0
+    total: int | None = None
+    skipped: int = 0
+
+
+@dataclass
+class Reading:
+    report: Report
+    skips_faults: bool
+    threads: int
+    out: Path
+    encoder: Encoder = field(default_factory=Encoder)
+    _said: set[str] = field(default_factory=set)
+
+    def note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.report.say(message)
+
+    def fault(self, place: object, problem: str) -> None:
+        """Stop the run; or count what is being left out, and return."""
+        if not self.skips_faults:
+            raise DataError(f"{place}: {problem}. With --on-error skip, it is left out.")
+        self.report.skipped += 1
+        if self.report.skipped <= _SHOWN_FAULTS:
+            self.report.say(f"Skipped {place}: {problem}.")
+
+    def expect_bytes(self, files: Iterable[Path], passes: int = 1) -> None:
+        self.report.total = passes * sum(path.stat().st_size for path in files)
+
+    @contextlib.contextmanager
+    def open(self, path: Path, counts: bool = True) -> Iterator[BinaryIO]:
+        """Inflated if its name ends in .gz. With `counts`, what is read is progress."""
+        with readable(path), _CountedFile(path, self.report if counts else Report()) as raw:
+            file = io.BufferedReader(raw, 1 << 16)
+            yield cast(
+                BinaryIO, gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
+            )
+
+    def in_parallel(
+        self, work: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[tuple[Item, Future[Result]]]:
+        """In order, and only a little ahead of the caller."""
+        self.report.total = len(items)
+        pool = ThreadPoolExecutor(self.threads, "shardserve-convert")
+        pending: deque[tuple[Item, Future[Result]]] = deque()
+        try:
+            for number, item in enumerate(items, 1):
+                pending.append((item, pool.submit(work, item)))
+                while len(pending) > (2 * self.threads if number < len(items) else 0):
+                    yield pending.popleft()
+                    self.report.done += 1
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+class _CountedFile(io.FileIO):
+    def __init__(self, path: Path, report: Report) -> None:
+        super().__init__(path)
+        self._report = report
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = super().readinto(buffer) or 0
+        self._report.done += count
+        return count
+
+
+@contextlib.contextmanager
+def readable(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Names the file in any failure to read it."""
+    failures: tuple[type[Exception], ...] = (
+        OSError,
+        EOFError,
+        zlib.error,
+        zipfile.BadZipFile,
+        *also,
+    )
+    try:
+        yield
+    except RequestError:
+        raise
+    except failures as error:
+        reason = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
+        raise DataError(f"Cannot read {path}: {reason}.", "unreadable") from None
+
+
+def extra(module: str, name: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise RequestError(f"This needs {package}: pip install 'shardserve[{name}]'.") from None
+
+
+def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(suffixes)
+
+
+def expand(sources: Iterable[str]) -> list[Path]:
+    """The files and folders that exist under these names or globs."""
+    paths: list[Path] = []
+    for source in sources:
+        path = Path(source).expanduser()
+        matches = [str(path)] if source and os.path.lexists(path) else []
+        if not matches and source:
+            matches = natsorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if not matches:
+            raise NotFoundError(f"{source} does not exist.")
+        paths += map(Path, matches)
+    for path in paths:
+        if not path.is_file() and not path.is_dir():
+            raise RequestError(f"{path} is not a regular file; save it as one first.")
+    return paths
+
+
+def files_in(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """Files as they were given, and each folder's in natural order."""
+    files = []
+    for path in paths:
+        found = [path]
+        if path.is_dir():
+            found = [file for file in visible_files(path) if has_suffix(file, suffixes)]
+        if not found:
+            raise NotFoundError(f"{path} has no files that end in {', '.join(suffixes)}.")
+        files += found
+    return files
+
+
+def visible_files(folder: Path) -> list[Path]:
+    files = (file for _, paths in walk(folder, []) for file in paths)
+    visible = sorted(file for file in files if not file.name.startswith((".", "~$")))
+    return natsorted(visible, key=lambda file: file.parts)
