@@ -1,4 +1,4 @@
-"""Reading output back with TensorFlow, and running commands in this process."""
+"""Making media, reading output back with TensorFlow, and running commands in this process."""
 
 import contextlib
 import io
@@ -6,6 +6,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
+
+import av
+import numpy as np
+from PIL import Image
 
 from shardserve.cli import main
 
@@ -66,3 +70,23 @@ def fail(*arguments):
     result = cli(*arguments)
     assert result.code != 0, result.said
     return result.said
+
+
+def picture(path, seed=0, size=(12, 10)):
+    pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def clip(path, frames=20, **options):
+    """Ten frames a second, each greyer than the last by 10, and noisy in its lower half."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream("mpeg4", 10, width=64, height=48, bit_rate=2_000_000)
+        for number in range(frames):
+            pixels = np.full((48, 64, 3), 10 * number, np.uint8)
+            pixels[32:] = np.random.default_rng(number).integers(0, 256, (16, 64, 3))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    return path

@@ -1,20 +1,12 @@
 import io
 
-import av
 import numpy as np
 import pytest
-from convert_support import fail, succeed, tf_examples, tf_records, values_of
+from convert_support import clip, fail, picture, succeed, tf_examples, tf_records, values_of
 from PIL import Image
 
 import shardserve
 from support import write_file
-
-
-def picture(path, seed=0, size=(12, 10)):
-    pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
-    return path
 
 
 @pytest.fixture
@@ -117,19 +109,6 @@ def test_a_folder_is_served_as_it_is_with_one_set_of_classes_for_its_splits(tmp_
     assert (test[0]["label"], test[0]["image/encoded"].shape) == (1, (12, 10, 3))
     picture(tmp_path / "pets" / "test" / "cat" / "1.png")
     assert len(shardserve.open(tmp_path / "pets", "test")) == 2
-
-
-def clip(path, frames=20, **options):
-    """Ten frames a second, each greyer than the last by 10, and noisy in its lower half."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream("mpeg4", 10, width=64, height=48, bit_rate=2_000_000)
-        for number in range(frames):
-            pixels = np.full((48, 64, 3), 10 * number, np.uint8)
-            pixels[32:] = np.random.default_rng(number).integers(0, 256, (16, 64, 3))
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
-        container.mux(stream.encode())
-    return path
 
 
 @pytest.mark.parametrize(
