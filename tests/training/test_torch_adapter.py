@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from training_support import plain
+
+import shardserve_client as ss
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+
+FEATURES = {"id": None, "x": None, "user": None, "tokens": ss.Padded()}
+
+
+def make(dataset, workers=0, loading=(), **options):
+    from torch.utils.data import DataLoader
+
+    from shardserve_client.torch import TorchDataset
+
+    data = TorchDataset(dataset, 64, options.pop("features", FEATURES), **options)
+    return data, DataLoader(data, batch_size=None, num_workers=workers, **dict(loading))
+
+
+def expected(dataset, **options):
+    return [plain(batch) for batch in dataset.batches(64, FEATURES, **options)]
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("options", [{"last": "pad", "epochs": 2}, {"bucket_by": "tokens"}])
+def test_any_number_of_workers_gives_the_same_batches(rows, workers, options):
+    data, loader = make(rows, workers, **options)
+    batches = expected(rows, **options)
+    assert [plain(batch) for batch in loader] == batches
+    assert len(loader) == len(batches)
+    data.load_state_dict(batches[4][-1])
+    assert [plain(batch) for batch in loader] == batches[5:]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_epochs_and_states_reach_persistent_workers(rows, method):
+    view = ss.mix([(rows.where("label > 0"), 1), (rows.take(9), 1)], length=500)
+    data, loader = make(view, 2, {"persistent_workers": True, "multiprocessing_context": method})
+    for epoch in range(2):
+        data.set_epoch(epoch)
+        assert [plain(batch) for batch in loader] == expected(view, epoch=epoch)
+    state = list(islice(loader, 3))[-1].state
+    with pytest.raises(ss.RequestError, match=r"Save batch\.state"):
+        data.state_dict()
+    data.load_state_dict(state)
+    passes = []
+    for epoch in range(3):
+        data.set_epoch(epoch)
+        passes.append([plain(batch) for batch in loader])
+    assert passes == [[], expected(view, epoch=1)[3:], expected(view, epoch=2)]
+
+
+def test_replicas_and_packing_through_workers(training_server, local):
+    urls = [training_server.url, training_server.url.replace("127.0.0.1", "localhost")]
+    _, loader = make(ss.Client(urls).dataset("rows"), 3, features=["tokens"], pack=50)
+    stream = local[0].batches(64, ["tokens"], pack=50)
+    for given, wanted in zip(loader, stream, strict=True):
+        assert given.segment_ids["tokens"].tolist() == wanted.segment_ids["tokens"].tolist()
+        assert given.indices.values.tolist() == wanted.indices.values.tolist()
+
+
+def test_a_state_at_the_end_of_a_wrapped_pass_begins_the_next(local):
+    data, loader = make(local[0], last="wrap")
+    state = list(loader)[-1].state
+    assert state == data.state_dict()
+    data.load_state_dict(state)
+    data.set_epoch(state["epoch"])
+    assert plain(next(iter(loader))) == expected(local[0], epoch=1)[0]
+
+
+def test_tensors_share_the_memory_of_the_arrays(local):
+    import torch
+
+    arrays = []
+
+    def transform(batch):
+        arrays.append(batch["x"])
+        return {**batch, "flipped": batch["x"][:, ::-1]}
+
+    _, loader = make(local[0], features=None, transform=transform)
+    batch = next(iter(loader))
+    assert np.shares_memory(batch["x"].numpy(), arrays[0])
+    assert torch.equal(batch["flipped"], batch["x"].flip(1))
+    moved = batch.to("meta")
+    assert moved.mask.is_meta and moved["tokens"].offsets.is_meta and moved.state == batch.state
+
+
+def test_ranks_come_from_the_launcher(local, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(ss.RequestError, match="no rank was given"):
+        make(local[0])
+    monkeypatch.setenv("RANK", "2")
+    assert [plain(batch) for batch in make(local[0])[1]] == expected(local[0], rank=2, world_size=3)
+    for options in ({"rank": 0}, {"world_size": 2}, {"rank": 2, "world_size": 2}):
+        with pytest.raises(ss.RequestError, match="rank"):
+            make(local[0], **options)
+
+
+def test_a_killed_ddp_job_resumes_to_the_same_weights(training_server, tmp_path):
+    def run(name, last_step):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        command = [sys.executable, Path(__file__).with_name("ddp_job.py"), training_server.url]
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+        ranks = [
+            subprocess.Popen(
+                [*command, folder, rank, str(last_step)], stdout=subprocess.PIPE, env=environment
+            )
+            for rank in "01"
+        ]
+        try:
+            return [json.loads(rank.communicate(timeout=200)[0] or "null") for rank in ranks]
+        finally:
+            for rank in ranks:
+                rank.kill()
+
+    unbroken = run("unbroken", 0)
+    assert run("broken", 21) == [None, None]
+    resumed = run("broken", 0)
+    assert [rank["steps"] for rank in unbroken + resumed] == [48, 48, 27, 27]
+    assert all(rank["weights"] == unbroken[0]["weights"] for rank in unbroken + resumed)
+    assert resumed[0]["counts"] == [1] * 961
