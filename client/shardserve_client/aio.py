@@ -13,6 +13,7 @@ from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .schema import Schema
 from .specs import Spec
+from .stats import Stats
 from .stream import Stream
 
 _PATIENCE = 0.25
@@ -37,6 +38,10 @@ class AsyncStream:
     def error_count(self) -> int:
         return self._stream.error_count
 
+    @property
+    def stats(self) -> Stats:
+        return self._stream.stats
+
     def __aiter__(self) -> Self:
         return self
 
@@ -44,8 +49,10 @@ class AsyncStream:
         await asyncio.sleep(0)  # Other tasks get a turn even when batches are always ready.
         if self._opened is None:
             await asyncio.to_thread(len, self._dataset)
+        began = time.perf_counter()
         while (prefetcher := self._stream._start()) and not prefetcher.wait(0):
             await asyncio.to_thread(prefetcher.wait, _PATIENCE)
+        self._stream._meter.wait_seconds += time.perf_counter() - began
         if (batch := next(self._stream, None)) is None:
             raise StopAsyncIteration
         return batch
@@ -114,6 +121,8 @@ class AsyncDataset:
         return len(self._dataset)
 
     def __repr__(self) -> str:
+        if self._dataset._count is None:
+            return f"<AsyncDataset {self.name!r}: a view that has not been counted>"
         return repr(self._dataset).replace("<", "<Async", 1)
 
     def __getitem__(self, index: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Self
 
 from .connection import Address, Connection
@@ -13,9 +14,10 @@ from .remote import RemoteSource
 class Client:
     """A Shardserve server, or a list of replicas. It may be pickled, and used after a fork.
 
-    `url` and `token` default to SHARDSERVE_URL, in which commas part replicas, and
-    SHARDSERVE_TOKEN. A request that meets `timeout` seconds of silence, or any other passing
-    fault, is tried again until `retry_seconds` have gone by without progress.
+    `url`, `token` and `ca` default to SHARDSERVE_URL, in which commas part replicas,
+    SHARDSERVE_TOKEN and SHARDSERVE_CA. `ca` is a file of the authorities to trust for https.
+    A request that meets `timeout` seconds of silence, or any other passing fault, is tried
+    again until `retry_seconds` have gone by without progress.
     """
 
     def __init__(
@@ -25,6 +27,7 @@ class Client:
         *,
         timeout: float = 60.0,
         retry_seconds: float = 30.0,
+        ca: str | os.PathLike[str] | None = None,
     ) -> None:
         if url is None:
             url = os.environ.get("SHARDSERVE_URL", "").replace(",", " ").split()
@@ -33,7 +36,11 @@ class Client:
         urls = list(url) if isinstance(url, Iterable) and not isinstance(url, str) else [url]
         if not urls:
             raise RequestError("No server was named: pass its URL, or set SHARDSERVE_URL.")
-        addresses = dict.fromkeys(Address(str(url).rstrip("/"), token, timeout) for url in urls)
+        ca = ca or os.environ.get("SHARDSERVE_CA")
+        trusted = str(Path(ca).absolute()) if ca else None
+        addresses = dict.fromkeys(
+            Address(str(u).rstrip("/"), token, timeout, trusted) for u in urls
+        )
         self._source = RemoteSource(list(map(Connection, addresses)), retry_seconds)
 
     def __enter__(self) -> Self:

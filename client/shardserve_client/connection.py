@@ -11,7 +11,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import httpx
@@ -38,6 +38,7 @@ class Address:
     url: str
     token: str | None = field(repr=False)
     timeout: float
+    ca: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -46,6 +47,8 @@ class Address:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host:
             raise RequestError(f"{self.url!r} is not a URL such as 'http://127.0.0.1:8000'.")
+        if self.ca:
+            _tls_context(self.ca)
 
 
 class Connection:
@@ -58,14 +61,15 @@ class Connection:
 
     def ask(self, path: str, body: Any = None, patience: float = math.inf, **query: Any) -> Any:
         """Get JSON; or with a body, post it. `patience` shortens the timeout."""
-        response = self._pool(direct=False).request(
-            "GET" if body is None else "POST",
-            path,
-            params={name: value for name, value in query.items() if value is not None},
-            content=None if body is None else json.dumps(body),
-            headers=None if body is None else {"Content-Type": "application/json"},
-            timeout=_timeouts(min(self.address.timeout, patience)),
-        )
+        with self._verifying():
+            response = self._pool(direct=False).request(
+                "GET" if body is None else "POST",
+                path,
+                params={name: value for name, value in query.items() if value is not None},
+                content=None if body is None else json.dumps(body),
+                headers=None if body is None else {"Content-Type": "application/json"},
+                timeout=_timeouts(min(self.address.timeout, patience)),
+            )
         self._raise_for_status(response)
         try:
             return response.json()
@@ -82,9 +86,16 @@ class Connection:
             "Accept": wire.MEDIA_TYPE,
             "Accept-Encoding": "identity",
         }
-        with self._pool(direct=not _is_proxied(self.address.url)).stream(
-            "POST", "v1/batches", content=body, headers=headers, extensions={"connected": connected}
-        ) as response:
+        with (
+            self._verifying(),
+            self._pool(direct=not _is_proxied(self.address.url)).stream(
+                "POST",
+                "v1/batches",
+                content=body,
+                headers=headers,
+                extensions={"connected": connected},
+            ) as response,
+        ):
             self._raise_for_status(response)
             if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
                 raise self._stranger(response)
@@ -103,15 +114,33 @@ class Connection:
             url, token, timeout = self.address.url, self.address.token, self.address.timeout
             # A server that needs long for a filter says so, rather than let the request time out.
             headers = {"Prefer": f"wait={min(timeout / 4, 1):.3f}".removesuffix(".000")}
+            tls = partial(_tls_context, self.address.ca)
             pool = httpx.Client(
                 base_url=url,
                 headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
                 timeout=_timeouts(timeout),
-                verify=_tls_context(),
-                transport=DirectTransport(_tls_context) if direct else None,
+                verify=tls(),
+                transport=DirectTransport(tls) if direct else None,
             )
             self._pools.setdefault(key, pool)
         return self._pools[key]
+
+    @contextlib.contextmanager
+    def _verifying(self) -> Iterator[None]:
+        """A certificate that is not trusted now will not be after a pause."""
+        try:
+            yield
+        except httpx.TransportError as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+                cause = cause.__cause__ or cause.__context__
+            if cause is None:
+                raise
+            raise ShardserveError(
+                f"The certificate of {self.address.url} is not trusted: {cause}. If a private "
+                "authority signed it, name that one's certificate with ca= or SHARDSERVE_CA.",
+                "bad_certificate",
+            ) from error
 
     def _raise_for_status(self, response: httpx.Response) -> None:
         if response.is_success:
@@ -149,8 +178,13 @@ def _seconds_until(retry_after: str) -> float:
 
 
 @cache
-def _tls_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+def _tls_context(ca: str | None) -> ssl.SSLContext:
+    if not ca:
+        return httpx.create_ssl_context()
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise RequestError(f"{ca!r} cannot be read as PEM certificates: {error}.") from None
 
 
 def _is_proxied(url: str) -> bool:

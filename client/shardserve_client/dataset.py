@@ -8,13 +8,13 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from . import views
+from . import display, views
 from .arguments import one_of, whole_number
 from .batch import BatchBuilder
 from .columns import Array
 from .errors import DataError, RecordIndexError, RequestError
 from .packing import Pack, PackedBuilder
-from .reshaping import rename_preset, rename_schema
+from .reshaping import rename_features
 from .schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
 from .schema import Schema, find_feature
 from .source import PLAN_VERSION, Description, Plan, Source
@@ -62,6 +62,12 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {len(self):,} records, {len(self.schema):,} features>"
+
+    def __str__(self) -> str:
+        return display.dataset_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.dataset_html(self)
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | Array) -> Self: ...  # type: ignore[overload-overlap]
@@ -129,8 +135,7 @@ class Dataset:
         names = {
             old: None if new is None else views.text("A name", new) for old, new in names.items()
         }
-        schema = rename_schema(self.schema, names)
-        preset = rename_preset(self._description.preset, names)
+        schema, preset = rename_features(self.schema, self._description.preset, names)
         description = replace(self._description, schema=schema, preset=preset)
         view = views.extend(self._view, {"op": "rename", "names": names})
         return self._derive(view, _description=description, _count=self._count)

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from time import perf_counter
 
 from . import views, wire
 from .connection import Busy, Connection
 from .errors import MismatchError, ShardserveError, from_problem
 from .source import Plan
+from .stats import ReceivedFrame
 
 
 class Exchange:
@@ -20,15 +22,16 @@ class Exchange:
         self._plan = plan
         self._socket: socket.socket | None = None
 
-    def __iter__(self) -> Iterator[wire.Frame]:
+    def __iter__(self) -> Iterator[ReceivedFrame]:
         if not (plan := self._plan) or plan.get("steps") == 0 or self.is_aborted:
             return
         body = json.dumps(plan).encode()
         expected, after = wire.plan_id(body), f"{plan['epoch']}:{plan['position']}"
         fingerprint = views.joint_fingerprint(views.fingerprints(plan["view"]))
+        began = perf_counter()
         with self._connection.stream(body, self._connected) as readinto:
             while True:
-                frame = wire.read_frame(readinto)
+                frame = _receive(readinto, began)
                 says = frame.metadata.get
                 if says("version") != wire.VERSION:
                     raise ShardserveError(
@@ -45,6 +48,7 @@ class Exchange:
                     raise Busy(str(error), error.code) if error.status == Busy.status else error
                 after = f"{says('next_epoch')}:{says('next_position')}"
                 yield frame
+                began = perf_counter()
 
     def abort(self) -> None:
         """From any thread: make the iteration fail soon."""
@@ -57,3 +61,16 @@ class Exchange:
         self._socket = sock
         if self.is_aborted:
             self.abort()
+
+
+def _receive(readinto: Callable[[memoryview], int], began: float) -> ReceivedFrame:
+    heard, size = 0.0, 0
+
+    def read(memory: memoryview) -> int:
+        nonlocal heard, size
+        count = readinto(memory)
+        heard, size = heard or perf_counter(), size + count
+        return count
+
+    frame = wire.read_frame(read)
+    return ReceivedFrame(frame.metadata, frame.tensors, size, heard - began, perf_counter() - heard)

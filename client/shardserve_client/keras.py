@@ -24,8 +24,8 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     """Gives `(x, y, sample_weight)`, in which padding rows weigh nothing.
 
     `x` and `y` are each a feature's name; a list of names, for a tuple; or a dict from the
-    model's names to features' names. The other options are those of `Dataset.batches`. Each of
-    Keras's epochs is the next of the dataset's.
+    model's names to features' names. The other options are those of `Dataset.batches`. Each
+    whole pass is the dataset's next epoch.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._lock = threading.Lock()
         self._stream: Stream | None = None
         self._coming: tuple[int, int] | None = None
+        self._given: set[int] = set()
         stream = self._open()
         for name in set(used) - set(stream._builder.specs):
             raise RequestError(unknown_name("feature", name, stream._builder.specs))
@@ -62,13 +63,16 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
             else:
                 batch = self._seek(index)
             self._coming = (self.epoch, index + 1)
+            self._given.add(index)
         if self._y is None:
             return (_arrange(batch, self._x),)
         return _arrange(batch, self._x), _arrange(batch, self._y), batch.mask.astype("float32")
 
     def on_epoch_end(self) -> None:
+        """Keras also calls this after a first look, and after every `steps_per_epoch` steps."""
         with self._lock:
-            self.epoch, self._stream = self.epoch + 1, None
+            if len(self._given) == self._length:
+                self.epoch, self._stream, self._given = self.epoch + 1, None, set()
 
     def _open(self) -> Stream:
         return self._dataset.batches(epoch=self.epoch, **self._options)

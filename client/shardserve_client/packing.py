@@ -44,6 +44,8 @@ class PackedBuilder(BatchBuilder):
         self.pack = packed_lengths(pack, specs)
         for name in self.pack:
             layout = self.bindings[name].layouts[0]
+            if getattr(specs[name], "row_lengths", None):
+                raise RequestError(f"{name!r} has nested rows; leave out row_lengths to pack it.")
             if layout.keep_steps and layout.width is None:
                 raise RequestError(
                     f"The steps of {name!r} vary in length; flatten=True packs them."

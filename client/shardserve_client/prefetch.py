@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from time import perf_counter
 from typing import Any
 
 from .batch import Batch
@@ -12,6 +13,7 @@ from .columns import reuse_freed_memory
 from .mapping import Mapper, Stage
 from .source import Frames
 from .state import Bookmark
+from .stats import Meter
 from .wire import Frame
 
 _OBJECT_BYTES = 40
@@ -27,10 +29,12 @@ class Prefetcher:
         build: Callable[[Frame], tuple[Batch, Bookmark]],
         stages: Sequence[Stage],
         max_bytes: int,
+        meter: Meter,
     ) -> None:
         reuse_freed_memory()
         self.pid = os.getpid()
         self._frames = frames
+        self._meter = meter
         self._mapper = Mapper(stages) if stages else None
         # What a function makes of a batch has no known size, so those are counted instead.
         self._room = self._mapper.depth if self._mapper else max_bytes
@@ -91,8 +95,11 @@ class Prefetcher:
     def _run(self, build: Callable[[Frame], tuple[Batch, Bookmark]]) -> None:
         error, mapper = None, self._mapper
         try:
+            began = perf_counter()
             for frame in self._frames:
+                fetched = perf_counter()
                 batch, bookmark = build(frame)
+                self._meter.add(frame, fetched - began, perf_counter() - fetched)
                 errors, size = len(batch.errors), 1 if mapper else _size_of(batch, frame)
                 item = mapper.submit(batch) if mapper else batch
                 with self._changed:
@@ -103,6 +110,7 @@ class Prefetcher:
                     self._changed.notify_all()
                     while self._ready and self._room <= 0:
                         self._changed.wait()
+                began = perf_counter()
         except BaseException as caught:
             error = caught
         with self._changed:

@@ -106,9 +106,9 @@ class RemoteSource:
                     self._demote(connection)
                     due[connection] = time.monotonic() + pause
                     patience[connection] *= 2
-                if all(due.values()):  # A mistyped name need not wait for a replica that is down.
+                if all(due.values()):  # A wrong name or token need not wait for a dead replica.
                     for fault in retrier.faults.values():
-                        if isinstance(fault, NotFoundError):
+                        if getattr(fault, "status", None) in (401, 404):
                             raise fault from None
 
     def _demote(self, connection: Connection) -> None:
@@ -136,6 +136,7 @@ class RemoteFrames:
             try:
                 for frame in self._exchange:
                     self._retrier.progressed(url)
+                    frame.retries = self._retrier.take_count()
                     steps = steps and steps - 1
                     yield frame
                 return

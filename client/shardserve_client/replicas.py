@@ -165,10 +165,11 @@ class SpreadFrames:
         number, size, error = first, 0, None
         try:
             for frame in exchange:
-                size = size or frame.nbytes
+                size = frame.size
                 with self._lock:
                     self._retrier.progressed(replica.url)
                     if number == run.next:
+                        frame.retries = self._retrier.take_count()
                         run.frames.append(frame)
                         run.next += 1
                         self._arrived.notify()

@@ -1,39 +1,63 @@
 """What renaming and mixing do to a schema. The client and the server must agree on it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .errors import RequestError
-from .schema import Feature, Schema, find_feature
-from .specs import Raw, Spec
+from .errors import RequestError, unknown_name
+from .schema import Feature, Schema
+from .specs import Boxes, Spec, bind
+
+_NAMING_OPTIONS = ("key", "shape", "stored_shape", "row_lengths", "image")
 
 
-def rename_schema(schema: Schema, names: Mapping[str, str | None]) -> Schema:
-    """A feature renamed to None is dropped."""
+def rename_features(
+    schema: Schema, preset: Mapping[str, Spec], names: Mapping[str, str | None]
+) -> tuple[Schema, dict[str, Spec]]:
+    """Names may be of stored features, or of the preset's outputs. None drops one."""
     for old in names:
-        find_feature(schema, old)
+        if old not in schema and old not in preset:
+            known = dict.fromkeys([*schema, *preset])
+            raise RequestError(unknown_name("feature", old, known), "unknown_feature")
     pairs = [(names.get(name, name), feature) for name, feature in schema.items()]
     features = [replace(feature, name=new) for new, feature in pairs if new is not None]
     _require_distinct(feature.name for feature in features)
-    return Schema(schema.kind, features, schema.truncated)
+    renamed = Schema(schema.kind, features, schema.truncated)
+
+    specs: list[tuple[str, Spec]] = []
+    gone = {old for old, new in names.items() if new is None}
+    for name, spec in sorted(preset.items(), key=lambda item: isinstance(item[1], Boxes)):
+        keys = _keys(name, spec, schema)
+        if gone & {name, *keys, getattr(spec, "image", None)}:
+            gone.add(name)
+        else:
+            new = str(names.get(name, name))
+            specs.append((new, _follow(new, spec, names, [names.get(k, k) for k in keys], renamed)))
+    _require_distinct(name for name, _ in specs)
+    return renamed, dict(specs)
 
 
-def rename_preset(preset: Mapping[str, Spec], names: Mapping[str, str | None]) -> dict[str, Spec]:
-    renamed = []
-    for name, spec in preset.items():
-        sizes = spec.shape if isinstance(spec, Raw) else ()
-        new = names.get(name, name)
-        if new is None or any(names.get(used, used) is None for used in (spec.key or name, *sizes)):
-            continue
-        if spec.key is not None:
-            spec = replace(spec, key=names.get(spec.key, spec.key))
-        if isinstance(spec, Raw):
-            spec = replace(spec, shape=tuple(names.get(size, size) for size in sizes))
-        renamed.append((new, spec))
-    _require_distinct(name for name, _ in renamed)
-    return dict(renamed)
+def _keys(name: str, spec: Spec, schema: Schema) -> list[str]:
+    return [layout.key for layout in bind(name, spec, schema).layouts if layout.key is not None]
+
+
+def _follow(
+    name: str, spec: Spec, names: Mapping[str, str | None], keys: list[Any], schema: Schema
+) -> Spec:
+    """The spec that reads `keys`, the new names of the features that it read before."""
+
+    def rename(value: Any) -> Any:
+        return tuple(map(rename, value)) if isinstance(value, tuple) else names.get(value, value)
+
+    options = {n: rename(getattr(spec, n)) for n in _NAMING_OPTIONS if hasattr(spec, n)}
+    # Boxes name their four features by a prefix.
+    for key in (options["key"], *[key.rpartition("/")[0] for key in keys[:1]]):
+        with contextlib.suppress(RequestError):
+            if _keys(name, moved := replace(spec, **{**options, "key": key}), schema) == keys:
+                return moved
+    raise RequestError(f"After renaming, the spec of {name!r} could not find {keys}.")
 
 
 def _require_distinct(names: Iterable[str]) -> None:

@@ -30,12 +30,18 @@ class Retrier:
         self._urls = urls
         self._seconds = seconds
         self._failures: Counter[str] = Counter()
+        self._uncounted = 0
         self._deadline: float | None = None
 
     def progressed(self, url: str) -> None:
         if self.faults:
             self.faults.pop(url, None)
             self._failures[url], self._deadline = 0, None
+
+    def take_count(self) -> int:
+        """The failures since this was last called."""
+        count, self._uncounted = self._uncounted, 0
+        return count
 
     def pause_after(self, url: str, error: Exception) -> float:
         """The seconds for which to leave that server alone. Raises if there is no more to try."""
@@ -47,6 +53,7 @@ class Retrier:
             return 0.02
         self.faults[url] = error
         self._failures[url] += 1
+        self._uncounted += 1
         now, failures = time.monotonic(), self._failures[url]
         pause = min(0.05 * 2 ** min(failures, 6), 2.0) if isinstance(error, _TRANSIENT) else 4.0
         pause = max(pause * _jitter.uniform(0.5, 1), getattr(error, "retry_after", 0))

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import perf_counter
 from typing import Any, Self
 
 from .arguments import whole_number
@@ -23,6 +24,7 @@ from .state import (
     resume_plan,
     to_state,
 )
+from .stats import Meter, Stats
 from .wire import Frame
 
 
@@ -49,6 +51,7 @@ class Stream:
         self._prefetcher: Prefetcher | None = None
         self._length: int | None = None
         self._closed = False
+        self._meter = Meter()
         self.error_count = 0
         """Rows handed out so far that `on_error="mask"` has masked."""
 
@@ -56,6 +59,7 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
+        began = perf_counter()
         try:
             prefetcher = self._start()
             taken = prefetcher.take() if prefetcher else None
@@ -66,6 +70,8 @@ class Stream:
             raise StopIteration
         batch, self._bookmark, errors = taken
         self.error_count += errors
+        self._meter.batches += 1
+        self._meter.wait_seconds += perf_counter() - began
         return batch
 
     def __len__(self) -> int:
@@ -86,6 +92,10 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def stats(self) -> Stats:
+        return self._meter.read()
 
     def map(self, function: Callable[[Batch], Any], workers: int = 1) -> Self:
         """From now on give `function(batch)`, computed ahead on so many threads, in order.
@@ -131,7 +141,7 @@ class Stream:
         frames = self._source.frames({**plan, "every": self._every})
         # The thread must not refer to the stream, so that dropping the stream stops it.
         build = partial(_build, self._builder, self._identity, self._every)
-        prefetcher = Prefetcher(frames, build, self._stages, self._prefetch_bytes)
+        prefetcher = Prefetcher(frames, build, self._stages, self._prefetch_bytes, self._meter)
         self._finalizer = weakref.finalize(self, prefetcher.close)
         self._prefetcher = prefetcher
         return prefetcher

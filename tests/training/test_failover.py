@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import ssl
 import subprocess
 import sys
 import threading
@@ -130,6 +131,32 @@ def test_three_servers_of_which_two_are_killed(training_paths, local):
             server.process.kill()
         batches += map(plain, stream)
     assert batches == [plain(batch) for batch in local[0].batches(8, epochs=4)]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_stats_count_batches_bytes_and_retries(training_server, count):
+    shy = {"answer": lambda relay: len(relay.requests) == 1 and refusal(503)}
+    with relays(training_server, *[shy] * count) as replicas:
+        stream = dataset_at(replicas).batches(16, epochs=3)
+        assert len(list(stream)) == stream.stats.batches == 189
+        assert stream.stats.retries == count
+        assert 0.9 < stream.stats.bytes / sum(replica.bytes for replica in replicas) < 1
+        assert all(value > 0 for value in vars(stream.stats).values())
+
+
+def test_a_private_authority_is_trusted_only_when_named(training_server, local, tmp_path):
+    key, ca = tmp_path / "key.pem", tmp_path / "ca.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    arguments = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", ca]
+    subprocess.run([*command.split(), *arguments], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(ca, key)
+    with Relay(training_server, tls=tls) as relay:
+        assert read(dataset_at([relay], ca=ca)) == read(local[0])
+        with pytest.raises(ss.ShardserveError, match=r"not trusted.*SHARDSERVE_CA"):
+            dataset_at([relay], retry_seconds=1000)
+        with pytest.raises(ss.RequestError, match="cannot be read as PEM"):
+            dataset_at([relay], ca=key)
 
 
 WAITER = """

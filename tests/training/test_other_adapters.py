@@ -13,7 +13,8 @@ import shardserve_client as ss
 
 
 def test_no_framework_is_imported_unasked():
-    code = "import sys, shardserve_client; print({'torch', 'jax', 'keras', 'tensorflow'} & {*sys.modules})"
+    heavy = {"torch", "jax", "keras", "tensorflow"}
+    code = f"import sys, shardserve_client; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

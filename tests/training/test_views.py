@@ -10,6 +10,7 @@ from training_support import ROWS, all_ids, plain, row
 
 import shardserve_client as ss
 from shardserve.pipeline.memo import Memo
+from shardserve_client.reshaping import rename_features
 from support import Server, example, numbered, wait_until, write_shard
 
 EVERY = list(range(ROWS))
@@ -104,6 +105,19 @@ def test_rename_reaches_the_sizes_of_a_configured_spec(tmp_path):
     with Server("--config", config) as server, ss.Client(server.url) as client:
         view = client.dataset("a").rename({"pixels": "data", "height": "h"})
         assert view[0]["image"].tolist() == [[97, 98, 99], [100, 101, 102]]
+        assert view.rename({"image": "x"})[0]["x"].shape == (2, 3)
+
+
+def test_rename_keeps_boxes_with_their_corners_and_their_image(dataset_of):
+    corners = ["xmin", "ymin", "xmax", "ymax"]
+    schema = dataset_of([{"png": b"", **{f"box/{corner}": 0.5 for corner in corners}}]).schema
+    preset = {"box": ss.Boxes("png"), "png": ss.Image()}
+    names = {"png": "photo", **{f"box/{corner}": f"b/{corner}" for corner in corners}}
+    expected = {"photo": ss.Image(), "box": ss.Boxes("photo", key="b")}
+    assert rename_features(schema, preset, names)[1] == expected
+    assert rename_features(schema, preset, {"png": None})[1] == {}
+    with pytest.raises(ss.RequestError, match="'box' could not find"):
+        rename_features(schema, preset, {"box/xmin": "left"})
 
 
 def test_a_mix_keeps_its_weights_on_every_rank(both):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import select
 import socket
 import threading
 
@@ -61,11 +62,12 @@ def our_threads():
 class Relay:
     """A loopback relay to a test's own server. `meddle(relay, data)` may change what comes back."""
 
-    def __init__(self, server, meddle=None, answer=None):
+    def __init__(self, server, meddle=None, answer=None, tls=None):
         self.requests, self.bytes = [], 0
         self._port, self._meddle, self._answer = server.port, meddle, answer
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._tls = tls
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -82,6 +84,10 @@ class Relay:
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
     def _relay(self, client):
+        if self._tls:
+            with contextlib.suppress(OSError):
+                _bridge(self._tls.wrap_socket(client, server_side=True), self._port)
+            return
         with contextlib.suppress(OSError), client:
             request = client.recv(1 << 16)
             if is_stream := request.startswith(b"POST /v1/batches"):
@@ -102,6 +108,16 @@ class Relay:
             if is_stream and self._meddle and not (data := self._meddle(self, data)):
                 return
             client.sendall(data)
+
+
+def _bridge(client, port):
+    """On one thread, since a TLS socket cannot be shared by two."""
+    with client, socket.create_connection(("127.0.0.1", port)) as server:
+        while True:
+            source = select.select([client, server], [], [])[0][0]
+            if not (data := source.recv(1 << 16)):
+                return
+            (server if source is client else client).sendall(data)
 
 
 def _pump(source, target):

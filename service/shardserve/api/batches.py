@@ -15,7 +15,7 @@ from shardserve.pipeline.views.resolve import resolve
 from shardserve_client import wire
 
 from .dependencies import TheCatalog
-from .encoders import choose_encoder
+from .encoders import ARROW, JSON_LINES, choose_encoder
 from .streaming import BatchResponse
 
 router = APIRouter(prefix="/v1", tags=["batches"])
@@ -23,7 +23,7 @@ router = APIRouter(prefix="/v1", tags=["batches"])
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "A frame for each batch, then a last one.",
-        "content": {wire.MEDIA_TYPE: {}},
+        "content": {wire.MEDIA_TYPE: {}, ARROW: {}, JSON_LINES[0]: {}},
     }
 }
 

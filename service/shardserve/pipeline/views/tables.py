@@ -7,7 +7,7 @@ import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client.columns import Column, Layout
-from shardserve_client.reshaping import rename_preset, rename_schema
+from shardserve_client.reshaping import rename_features
 from shardserve_client.schema import Schema, find_feature
 from shardserve_client.specs import Spec
 
@@ -54,10 +54,9 @@ class StoredTable(Table):
 class RenamedTable(Table):
     def __init__(self, table: Table, names: Mapping[str, str | None]) -> None:
         self._table = table
-        self._old_names = {new: old for old, new in names.items()}
+        self._old_names = {new: old for old, new in names.items() if old in table.schema}
         self.key = f"{table.key} {dict(names)}"
-        self.schema = rename_schema(table.schema, names)
-        self.preset = rename_preset(table.preset, names)
+        self.schema, self.preset = rename_features(table.schema, table.preset, names)
         self.snapshots, self.starts = table.snapshots, table.starts
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
