@@ -113,7 +113,9 @@ def wait_until(condition, seconds=60):
 class Server:
     """`shardserve serve` in a process of its own, on a free loopback port."""
 
-    def __init__(self, *arguments, port=0, env=None, ready=True, open_files=None, program=None, verify=True):
+    def __init__(
+        self, *arguments, port=0, env=None, ready=True, open_files=None, program=None, verify=True
+    ):
         def limit():
             resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
@@ -137,7 +139,7 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        return (found := re.search(r' at (https?://[^\s"]+)["\n]\s*' , self.log)) and found[1]
+        return (found := re.search(r' at (https?://[^\s"]+)["\n]\s*', self.log)) and found[1]
 
     @property
     def log(self):

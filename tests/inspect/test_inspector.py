@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from inspect_data import MARKUP, chromium, pixels_of, write_everything
+from inspect_data import MARKUP, chromium, encoded, pixels_of, write_everything
 from playwright.sync_api import expect
 
+import shardserve
 import shardserve_client as ss
 from support import CORPUS, Server, needs_corpus
 
@@ -104,6 +105,20 @@ def test_boxes_lie_where_they_are_stored(page, server):
         drawn = [(box[axis] + extent - image[axis]) / image[size] for extent in (0, box[size])]
         sides = [stored[f"image/object/bbox/{axis}{end}"][0] for end in ("min", "max")]
         assert drawn == pytest.approx(sides, abs=0.01)
+
+
+def test_class_names_come_from_the_sidecar(page, tmp_path):
+    names = {"label": ["day", "night"], "objects/label": ["cat", "dog"]}
+    record = {"image": encoded(np.zeros((90, 90), np.uint8)), "label": 1, "objects/label": [1, 0]}
+    with shardserve.Writer(tmp_path / "pets", class_names=names) as writer:
+        writer.write({**record, "objects/bbox": [0.2, 0.1, 0.5, 0.4, 0.6, 0.6, 0.9, 0.9]})
+    with Server(tmp_path / "pets") as server:
+        page.goto(server.url)
+        expect(page.locator(".box")).to_have_text(["dog", "cat"])
+        expect(page.locator(".caption")).to_contain_text("night")
+        click(page, "Batch preview", "link")
+        expect(page.locator(".box")).to_have_count(2)
+        expect(page.locator(".records")).to_contain_text("night")
 
 
 def test_a_sequence_example_plays(page):

@@ -1,5 +1,6 @@
 """Schemathesis against a server of this test's own."""
 
+import re
 import subprocess
 import sys
 
@@ -62,5 +63,5 @@ def test_no_request_is_a_server_error(tmp_path, monkeypatch):
         command += ["--seed", "0", "--max-examples", "40", "--suppress-health-check", "all"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-        assert " passed" in done.stdout
+        assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 500, done.stdout
         assert "Traceback" not in server.log

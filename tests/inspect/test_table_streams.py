@@ -128,6 +128,22 @@ def test_a_stream_cut_between_writes_fails_every_reader(server, accept):
 
 
 @pytest.mark.parametrize(
+    ("plan", "code"),
+    [
+        ({"features": {"tokens": {"spec": "Padded", "length": 2**28}}}, "batch_too_large"),
+        ({"features": {":index": {"spec": "Fixed", "key": "id"}}}, "invalid_request"),
+        ({"layouts": {"id": [{"key": "text", "type": "bytes"}]}}, "invalid_request"),
+        ({"decode": False}, "invalid_request"),
+    ],
+)
+def test_plans_that_make_no_table(server, plan, code):
+    plan = {"view": {"dataset": "reviews"}, **plan}
+    for accept in READERS:
+        response = server.http.post("/v1/batches", json=plan, headers={"Accept": accept})
+        assert (response.status_code, response.json()["code"]) == (400, code)
+
+
+@pytest.mark.parametrize(
     ("accept", "chosen"),
     [
         ("*/*", "application/vnd.shardserve.batches"),

@@ -65,7 +65,10 @@ class ArrowEncoder:
         for name, values in columns_of(batch).items():
             is_text = isinstance(self._job.specs.get(name), Text)
             label = name.encode(errors="backslashreplace").decode()
-            arrays[label] = _to_arrow(values, name in batch.lengths, is_text)
+            try:
+                arrays[label] = _to_arrow(values, name in batch.lengths, is_text)
+            except (pa.ArrowException, UnicodeError) as error:
+                raise DataError(f"Arrow cannot hold {name!r}: {error}") from None
         table = pa.record_batch(arrays)
         return table if batch.mask.all() else table.filter(batch.mask)
 

@@ -21,12 +21,14 @@ from shardserve_client.wire import Piece
 from .protocol import LastWords, Unfinished
 
 _TIGHT = (",", ":")
+_MAX_BATCH_BYTES = 128 << 20
+"""As lists and then as text, a batch takes many times its own size."""
 
 
 class JsonLinesEncoder:
     def __init__(self, job: Job, media_type: str) -> None:
         self.media_type = media_type
-        self._tables = Tables(job)
+        self._tables = Tables(job, _MAX_BATCH_BYTES)
 
     def batch(self, step: Step, previous: Cursor) -> list[Piece]:
         batch = self._tables.batch(step)
