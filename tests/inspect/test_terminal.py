@@ -7,7 +7,6 @@ from inspect_data import AWKWARD, MARKUP, write_everything
 from typer.testing import CliRunner
 
 from shardserve.cli import app
-from shardserve_client import display
 from support import run_cli
 
 
@@ -77,7 +76,7 @@ def test_a_bad_filter_is_one_error(folder):
 
 def test_a_dataset_prints_as_a_table(dataset_of):
     ds = dataset_of([{"id": 1, "words": [b"a", b"bc"]}, {"id": 2}])
-    assert display.dataset_text(ds).splitlines() == [
+    assert str(ds).splitlines() == [
         "Dataset 'data': 2 records, 2 features (Example)",
         "  feature  type   length  bytes  present",
         "  id       int64  1              2",
@@ -87,7 +86,7 @@ def test_a_dataset_prints_as_a_table(dataset_of):
 
 def test_printed_names_stay_text(dataset_of):
     ds = dataset_of([AWKWARD])
-    for html in (display.dataset_html(ds), display.schema_html(ds.schema)):
+    for html in (ds._repr_html_(), ds.schema._repr_html_()):
         assert "&lt;script&gt;" in html
         assert "<script>" not in html
-    assert display.schema_text(ds.schema).replace("\n", "").isprintable()
+    assert repr(ds.schema).replace("\n", "").isprintable()

@@ -144,7 +144,7 @@ def _add_feature(
         if room <= 0:
             is_cut = True
             break
-        items = list(values.items[: min(room, len(values.items))])
+        items = values.items[: min(room, len(values.items))]
         is_cut |= len(items) < len(values.items)
         room -= max(len(items), 1)
         if values.type != "bytes":

@@ -10,7 +10,6 @@ from shardserve_client.specs.base import Spec, as_tuple
 
 from ..job import Job
 
-
 MAX_VALUES = 1 << 26
 """In one batch. The client's work falls on the server here, and each value may become an object."""
 
