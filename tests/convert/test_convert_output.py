@@ -4,6 +4,7 @@ import os
 import pty
 import resource
 import subprocess
+import sys
 
 import pytest
 from convert_support import fail, succeed, tf_examples
@@ -92,3 +93,23 @@ def test_a_terminal_shows_progress(tmp_path, lines):
     os.close(screen), os.close(terminal)
     assert b"Converting" in shown
     assert b"100%" in shown
+
+
+PEAK_MEMORY = """
+import atexit, re, runpy
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+runpy.run_module("shardserve", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_source(tmp_path):
+    peaks = []
+    for records in (4_000, 80_000):
+        with (tmp_path / "in").open("wb") as file:
+            file.truncate(3073 * records)
+        arguments = ["convert", "binary", tmp_path / "in", "--preset", "cifar10", "--shuffle"]
+        arguments += ["--out", tmp_path / "out", "--overwrite", "--compression", "gzip"]
+        peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, *arguments])))
+    assert peaks[1] - peaks[0] < 64 * 1024

@@ -117,6 +117,10 @@ def test_a_long_integer_stays_exact_with_a_point_after_it(converted, kind, conte
     assert converted(kind, content) == [{"n": [1]}, {"n": [2**53 + 1]}]
 
 
+def test_a_single_column_may_hold_its_own_name(converted):
+    assert converted("csv", "word\na\nword\n") == [{"word": [b"a"]}, {"word": [b"word"]}]
+
+
 def test_flags_give_what_decode_csv_gives(tf, converted):
     lines = ["007|x|1.5|a", "|-||b", "3|?|?|c"]
     flags = "--columns n,s,f,no --delimiter | --missing ? --types n=int64,no=skip"

@@ -87,3 +87,4 @@ def test_bad_rows_follow_on_damage(tmp_path):
     with pytest.raises(ss.DataError, match="line 3"):
         shardserve.open(path)
     assert ids(shardserve.open(path, on_damage="skip")) == [1, 3]
+    assert "were skipped: 1" in succeed("count", path, "--on-damage", "skip")

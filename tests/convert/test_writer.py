@@ -254,3 +254,20 @@ def test_specs_say_what_values_cannot(tf, tmp_path):
     for row, stored in enumerate(tf_examples(tf, tmp_path / "out")):
         assert np.array_equal(tf.io.parse_tensor(stored["any"][0], tf.float64), tensors[row])
         assert np.array_equal(batch["any"][row], tensors[row])
+
+
+def test_a_column_of_python_numbers_has_one_type(tf, tmp_path):
+    with Writer(tmp_path / "out") as writer:
+        writer.write_batch({"x": [1, 2.5], "xy": [[0, 0], [0.5, 1]], "n": range(2)})
+        writer.write_batch({"x": [3], "xy": [(1, 1)], "n": [2]})
+    batch = whole(tmp_path / "out")
+    assert (batch["x"].tolist(), batch["n"].tolist()) == ([1, 2.5, 3], [0, 1, 2])
+    assert (batch["xy"].dtype, batch["xy"].tolist()) == ("float32", [[0, 0], [0.5, 1], [1, 1]])
+
+
+def test_a_spec_for_a_misspelt_feature_warns(tmp_path):
+    with (
+        pytest.warns(UserWarning, match="'imge' is in specs"),
+        Writer(tmp_path / "out", specs={"imge": ss.Image()}) as writer,
+    ):
+        writer.write({"image": b""})

@@ -116,8 +116,9 @@ def _cached(paths: list[Path], options: Options, settings: Settings, reporting: 
     with FileLock(folder.with_suffix(".lock")):
         with readable(paths[0]):
             out = folder / _digest(_stamps(paths, options))
-        if not any(out.glob("*.tfrecord")):
-            with reporting() as report:
+        skipped = folder.with_suffix(".skipped")
+        with reporting() as report:
+            if not any(out.glob("*.tfrecord")):
                 more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
                 report.say(f"Converting {paths[0]}{more} into the cache.")
                 convert(
@@ -130,10 +131,12 @@ def _cached(paths: list[Path], options: Options, settings: Settings, reporting: 
                     threads=settings.threads,
                     overwrite=True,
                 )
-                if report.skipped:
-                    report.say(f"Warning: skipped {report.skipped:,} in all.")
-            for stale in set(folder.iterdir()) - {out}:
-                shutil.rmtree(stale, ignore_errors=True)
+                with cache.writing():
+                    skipped.write_text(f"{report.skipped:,}" if report.skipped else "")
+                for stale in set(folder.iterdir()) - {out}:
+                    shutil.rmtree(stale, ignore_errors=True)
+            if skipped.exists() and (count := skipped.read_text()):
+                report.say(f"Warning: {paths[0]}: bad rows or files were skipped: {count}.")
     return out
 
 

@@ -112,6 +112,11 @@ class Encoder:
         found = {name: _spec_of(seen, self.records) for name, seen in self._seen.items()}
         return {**found, **self.given_specs}
 
+    def unwritten(self) -> set[str]:
+        """Features that have specs or class names, but that no record has had."""
+        keys = {spec.key or name for name, spec in self.given_specs.items()}
+        return (keys | self.class_names.keys()) - self._seen.keys() if self._seen else set()
+
     def _column(
         self, name: str, column: Any, form: Form | None
     ) -> tuple[Form | None, Sequence[bytes | None]]:
@@ -120,7 +125,7 @@ class Encoder:
             given = iter(some)
             return form, [next(given) if present else None for present in column.present]
         spec = self.given_specs.get(name)
-        if len(column) and (regular := encode_regular(column, spec)):
+        if len(column) and (regular := encode_regular(column, spec, form)):
             return self._merge(name, form, regular[0]), regular[1]
         bodies: list[bytes | None] = []
         for value in column:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import repeat
 from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -116,7 +117,7 @@ def join_features(
     pieces: list[Iterable[bytes]] = []
     totals = np.zeros(count, np.int64)
     for key, type, bodies in columns:
-        sizes = [-1 if body is None else len(body) for body in bodies]
+        sizes, filled = _measure(bodies)
         prefixes = {size: entry_prefix(key, type, size) for size in set(sizes)}
         whole = {size: len(prefix) + max(size, 0) for size, prefix in prefixes.items()}
         if len(prefixes) == 1:
@@ -125,9 +126,16 @@ def join_features(
         else:
             totals += np.fromiter(map(whole.__getitem__, sizes), np.int64, count)
             pieces.append(map(prefixes.__getitem__, sizes))
-        pieces.append([body or b"" for body in bodies])
+        pieces.append(filled)
     openings = by_size(partial(opening, field), totals.tolist())
     return list(map(b"".join, zip(openings, *pieces, strict=False)))
+
+
+def _measure(bodies: Sequence[Any]) -> tuple[list[int], Sequence[bytes]]:
+    try:
+        return list(map(len, bodies)), bodies
+    except TypeError:
+        return [-1 if b is None else len(b) for b in bodies], [b or b"" for b in bodies]
 
 
 def tensor_proto(array: Array) -> bytes:

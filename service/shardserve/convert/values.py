@@ -1,5 +1,6 @@
 """How Python and NumPy values are stored, and the form that gives them back."""
 
+import contextlib
 import math
 import struct
 from collections.abc import Sequence
@@ -63,16 +64,23 @@ def encode_value(value: Any, spec: Spec | None, known: Form | None) -> tuple[For
     return form, _numeric_bodies(array[None], form, spec)[0]
 
 
-def encode_regular(column: Any, spec: Spec | None) -> tuple[Form, Sequence[bytes]] | None:
+def encode_regular(
+    column: Any, spec: Spec | None, known: Form | None
+) -> tuple[Form, Sequence[bytes]] | None:
     """A column's bodies all at once; or None, if its rows must be looked at one by one."""
     if isinstance(column, Ragged):
         return _encode_ragged(column, spec)
-    if isinstance(column, np.ma.MaskedArray):
+    if hasattr(column, "mask"):
         return None
     if isinstance(column, np.ndarray) and column.dtype.kind not in "OSUT":
         form = _form_of(column.dtype, column.shape[1:], spec)
         return form, _numeric_bodies(column, form, spec)
     types = set(map(type, column))
+    if types <= {int, float, list, tuple}:  # Together, so that [1, 2.5] is all floats.
+        with contextlib.suppress(Unstorable):
+            array = _as_array(list(column), spec, known)
+            if array is not None and array.dtype.kind not in "OSUT":
+                return encode_regular(array, spec, known)
     if types == {str}:
         return _TEXT, protobuf.bytes_bodies(list(map(_utf8, column)))
     return (_BYTES, protobuf.bytes_bodies(column)) if types == {bytes} else None

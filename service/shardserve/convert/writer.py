@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from shardserve_client.errors import RequestError, unknown_name
+from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec
 
 from .encoder import Encoder, UnstorableError
@@ -124,11 +124,10 @@ class Writer:
         self._flush()
         output, self._output = self._open_output(), None
         self._is_discarded = True
-        specs = self._encoder.specs()
-        for name in self._encoder.class_names.keys() - specs.keys() if specs else ():
-            warnings.warn(f"In class_names: {unknown_name('feature', name, specs)}", stacklevel=2)
-        output.commit(specs, self._encoder.class_names)
+        output.commit(self._encoder.specs(), self._encoder.class_names)
         self._is_discarded = False
+        for name in sorted(self._encoder.unwritten()):
+            warnings.warn(f"{name!r} is in specs or class_names, but in no record.", stacklevel=2)
 
     def _open_output(self) -> Output:
         if self._output is None:

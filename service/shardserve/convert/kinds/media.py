@@ -41,6 +41,10 @@ def each_file(
     whole_number("--quality", options.quality, 1, 100)
     items, folders = find(paths, options, reading)
     numbers = _number_classes(items, folders, options, reading)
+    if numbers:
+        for item in (item for item in items if item.label is None):
+            reading.fault(item.place, "it has no label, though other files do")
+        items = [item for item in items if item.label is not None]
     for item, loading in reading.in_parallel(lambda item: load(item.path), items):
         try:
             result = loading.result()
@@ -176,9 +180,6 @@ def _number_classes(
     labels = {item.label for item in items if item.label is not None}
     if not labels:
         return {}
-    for item in [item for item in items if item.label is None]:
-        reading.fault(item.place, "it has no label, though other files do")
-        items.remove(item)
     names = arguments.names(options.classes)
     are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in labels)
     if are_numbers and not folders and not labels <= set(names):

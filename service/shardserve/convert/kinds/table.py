@@ -72,9 +72,11 @@ class Table:
         width, place = len(self.names), self.file.place
         header = self._header or self.names
         lines = islice(self.file.lines(), self._skipped, None)
-        for row in self._above_footer(self._parse(lines, self.delimiter, self._skipped, fault)):
+        rows = self._above_footer(self._parse(lines, self.delimiter, self._skipped, fault))
+        for number, row in enumerate(rows):
             cells = row.cells
-            if cells[0].strip() == header[0] and _trimmed(cells) == _trimmed(header):
+            is_header = cells[0].strip() == header[0] and _trimmed(cells) == _trimmed(header)
+            if is_header and (width > 1 or not number):  # A list of words may hold "word".
                 continue
             if is_garbled("".join(cells)):
                 fault(place(row.line), self.file.garbled)
