@@ -141,6 +141,8 @@ def test_flags_give_what_decode_csv_gives(tf, converted):
         ("a,b;c\nx,y;z\n", "--delimiter", "--delimiter ;", {"a,b": [b"x,y"], "c": [b"z"]}),
         ("a,b\nx,1\nTotal,1\n", "line 3", "--skip-footer 1", {"a": [b"x"], "b": [1]}),
         ("a,b\nkg,m\n1,2\n3,4\n", "units", "--skip-rows 2 --columns a,b", {"a": [1], "b": [2]}),
+        ("Sales\n\nshop\nx\n", "--skip-rows 2", "--skip-rows 2", {"shop": [b"x"]}),
+        ("cost\n1,5\n2,25\n", "--delimiter", "--delimiter ;", {"cost": [1.5]}),
         ("a,a\n1,2\n", "--header --columns", "--header --columns a,b", {"a": [1], "b": [2]}),
         ('a,b\n"x"y,2\n', "--no-quotes", "--no-quotes", {"a": [b'"x"y'], "b": [2]}),
         (

@@ -48,6 +48,11 @@ class Table:
         self.names = arguments.names(options.columns)
         has_header = not self.names if options.header is None else options.header
         if rows and has_header and options.skip_rows is None:
+            if _may_have_a_title(rows):
+                raise DataError(
+                    f"{file.place(rows[0].line)} may be a title or the header; pass --skip-rows "
+                    f"{rows[1].line - 1} for a title, or --skip-rows 0."
+                )
             rows = rows[_title_rows(rows) :]
             self._title_lines = rows[0].line - self._skipped - 1
         if rows:
@@ -165,6 +170,7 @@ class Table:
                 raise DataError(
                     f"{place} looks like data rather than a header. Name the columns with "
                     "--columns or pass --no-header; or pass --header if it is one."
+                    + (" If the header is above it, give --delimiter." * bool(self._title_lines))
                 )
             if self._options.header is None and _is_a_second_header(rows[1:]):
                 raise DataError(
@@ -214,6 +220,13 @@ def _title_rows(rows: list[Row]) -> int:
         ):
             count = number + 1
     return count
+
+
+def _may_have_a_title(rows: list[Row]) -> bool:
+    """In a single column, a title is as wide as any row, and a blank may be a missing value."""
+    if len(rows) < 3 or _usual_width(rows) > 1 or not _are_names(rows, 0):
+        return False
+    return rows[0].line + 1 < rows[1].line == rows[2].line - 1
 
 
 def _are_names(rows: list[Row], above: int) -> bool:
