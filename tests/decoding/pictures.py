@@ -1,0 +1,57 @@
+"""Images to test with."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+from PIL import Image
+
+
+def picture(height=37, width=53, channels=3, seed=0):
+    """Gradients, hard edges and noise."""
+    random = np.random.default_rng(seed)
+    rows, columns = np.mgrid[:height, :width]
+    planes = [
+        127 + 100 * np.sin(rows / random.uniform(2, 9) + columns / random.uniform(2, 9))
+        for _ in range(channels)
+    ]
+    pixels = np.stack(planes, -1) + random.normal(0, 12, (height, width, channels))
+    pixels[height // 4 : height // 2, width // 3 : width // 2] = 255
+    pixels[height // 2 :, : width // 5] = 0
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def encode(pixels, format="PNG", mode=None, **options):
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    out = io.BytesIO()
+    (image.convert(mode) if mode else image).save(out, format, **options)
+    return out.getvalue()
+
+
+def png(height, width, depth, colour_type, rows):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def png16(channels):
+    pixels = np.random.default_rng(channels).integers(0, 65536, (9, 11, channels)).astype(">u2")
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    return png(9, 11, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], rows)
+
+
+def read(dataset, spec, **options):
+    """The whole dataset as one batch, with `spec` for the feature `x`."""
+    specs = spec if isinstance(spec, dict) else {"x": spec}
+    (batch,) = dataset.batches(len(dataset), specs, **{"shuffle": False, **options})
+    return batch
+
+
+def distance(ours, theirs):
+    assert np.shape(ours) == np.shape(theirs)
+    return np.abs(ours.astype(float) - np.asarray(theirs).astype(float)).max()
