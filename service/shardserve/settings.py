@@ -3,15 +3,31 @@
 import contextlib
 import math
 import os
+import re
 import shlex
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from shardserve_client.errors import RequestError, unknown_name
 from shardserve_client.specs import Spec, spec_from_json
@@ -57,6 +73,25 @@ class DatasetSettings(BaseModel):
         return features
 
 
+def _is_sendable(token: SecretStr) -> SecretStr:
+    """A secret from a file often ends in a newline, which is no part of it."""
+    if not re.fullmatch(r"[!-~]+", secret := token.get_secret_value().strip()):
+        raise ValueError("a token must be printable ASCII, without spaces.")
+    return SecretStr(secret)
+
+
+Token = Annotated[SecretStr, AfterValidator(_is_sendable)]
+
+
+class TokenSettings(BaseModel):
+    """A `[[tokens]]` table."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    token: Token
+    datasets: list[str] | None = None
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SHARDSERVE_", env_ignore_empty=True)
 
@@ -69,11 +104,28 @@ class Settings(BaseSettings):
     on_damage: Literal["fail", "skip"] = "fail"
     threads: int = Field(default_factory=available_cores, ge=1, le=1024)
     workers: int = Field(1, ge=1, le=1024)
-    stream_memory: ByteSize = ByteSize(128 << 20)
+    stream_memory: ByteSize = Field(
+        default_factory=lambda: ByteSize(min(1 << 30, memory_limit() // 8))
+    )
+    max_streams: int = Field(2048, ge=1)
     decode_cache: ByteSize = Field(
         default_factory=lambda: ByteSize(min(4 << 30, memory_limit() // 4))
     )
     stall_seconds: float = Field(60, gt=0)
+    reload_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
+    log_format: Literal["text", "json"] = "text"
+    token: Token | None = None
+    tokens: list[TokenSettings] = []
+    no_auth: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    @model_validator(mode="after")
+    def _tokens_differ(self) -> Self:
+        tokens = [token for token, _ in self.all_tokens()]
+        if len(set(tokens)) < len(tokens):
+            raise ValueError("the same token is given twice, so its scope is unclear.")
+        return self
 
     @field_validator("paths", mode="before")
     @classmethod
@@ -91,6 +143,11 @@ class Settings(BaseSettings):
             raise RequestError("Give at least one PATH of TFRecord shards.")
         return sources
 
+    def all_tokens(self) -> list[tuple[str, list[str] | None]]:
+        """Each with the datasets that it is limited to, if it is."""
+        given = [(self.token, None), *((table.token, table.datasets) for table in self.tokens)]
+        return [(token.get_secret_value(), datasets) for token, datasets in given if token]
+
     def preset(self, dataset: str) -> dict[str, Spec]:
         features = self.datasets.get(dataset, DatasetSettings()).features
         return {name: spec_from_json(spec) for name, spec in features.items()}
@@ -106,6 +163,8 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         return Settings(**{**(_read_config(config) if config else {}), **variables, **given})
     except ValidationError as error:
         raise RequestError(_explain(error)) from None
+    except SettingsError as error:
+        raise RequestError(f"A SHARDSERVE_* variable is not JSON: {error}.") from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -141,8 +200,8 @@ def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
         is_named = equals and "/" not in name and not (folder / source).exists()
         return f"{name}={anchored(path)}" if is_named else anchored(source)
 
-    if "cache_dir" in config:
-        config["cache_dir"] = anchored(config["cache_dir"])
+    for key in config.keys() & {"cache_dir", "tls_cert", "tls_key"}:
+        config[key] = anchored(config[key])
     if isinstance(paths := config.get("paths"), str | list):
         config["paths"] = [
             anchored_source(s) for s in ([paths] if isinstance(paths, str) else paths)
@@ -158,10 +217,12 @@ def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
 
 def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
-    where = ".".join(map(str, first["loc"]))
+    where = ".".join(map(str, first["loc"])) or "the settings"
+    is_secret = where.startswith("token")
     if first["type"] == "extra_forbidden":
-        known: Iterable[str] = DatasetSettings.model_fields
+        known = (TokenSettings if is_secret else DatasetSettings).model_fields
         return f"In {where}: {unknown_name('setting', first['loc'][-1], known)}"
     if first["type"] == "value_error":
         return f"In {where}: {first['ctx']['error']}"
-    return f"The setting {where} cannot be {first['input']!r}: {first['msg'].lower()}."
+    fault = "is not valid" if is_secret else f"cannot be {first['input']!r}"
+    return f"The setting {where} {fault}: {first['msg'].lower()}."

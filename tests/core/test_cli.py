@@ -161,7 +161,7 @@ def test_bad_configs(tmp_path, text, message):
 
 def test_every_setting_is_a_documented_flag():
     flags, manual = run_cli("serve", "--help").stdout, (ROOT / "docs/configuration.md").read_text()
-    for name in Settings.model_fields.keys() - {"paths", "datasets"}:
+    for name in Settings.model_fields.keys() - {"paths", "datasets", "token", "tokens"}:
         flag = f"--{name.replace('_', '-')}"
         assert flag in flags and flag in manual
 

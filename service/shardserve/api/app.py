@@ -4,14 +4,28 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from shardserve import __version__
 from shardserve.catalog.catalog import Catalog
 from shardserve.pipeline import decode
 from shardserve.pipeline.statistics.store import StatisticsStore
 
-from . import batches, datasets, health, pages, preview, problems, records, statistics, values
+from . import (
+    access,
+    batches,
+    datasets,
+    health,
+    metrics,
+    pages,
+    preview,
+    problems,
+    records,
+    statistics,
+    values,
+)
 from .headers import SafetyHeaders
+from .logs import RequestLog
 from .streaming import Workshop
 
 
@@ -32,14 +46,20 @@ def create_app(catalog: Catalog) -> FastAPI:
         summary="TFRecord shards as shuffled, decoded batches.",
         version=__version__,
         lifespan=lifespan,
+        redirect_slashes=False,  # A redirect would not know of a proxy's prefix.
         docs_url=None,
         redoc_url=None,
         responses=problems.RESPONSES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.catalog, app.state.workshop, app.state.statistics = catalog, workshop, store
+    # The last added is the outermost. This first is for bodies that declare no length.
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=access.MAX_REQUEST_BYTES)
+    app.add_middleware(access.Guard, catalog.settings)
     app.add_middleware(SafetyHeaders)
+    app.add_middleware(RequestLog)
     problems.install(app)
-    for routes in (health, datasets, statistics, records, values, batches, preview, pages):
+    data = (datasets, statistics, records, values, batches, preview)
+    for routes in (health, metrics, access, *data, pages):
         app.include_router(routes.router)
     return app

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from shardserve.catalog.catalog import Catalog
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Order, Plan, View
 from shardserve.pipeline.views import Op, Where
@@ -17,6 +16,7 @@ from shardserve_client import wire
 from .dependencies import TheCatalog
 from .encoders import ARROW, JSON_LINES, choose_encoder
 from .streaming import BatchResponse
+from .visible import VisibleCatalog
 
 router = APIRouter(prefix="/v1", tags=["batches"])
 
@@ -73,7 +73,8 @@ async def stream_dataset(
     return await _respond(request, catalog, plan, request.url.query.encode())
 
 
-async def _respond(request: Request, catalog: Catalog, plan: Plan, asked: bytes) -> Response:
+async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, asked: bytes) -> Response:
+    request.app.state.workshop.require_room()
     job = await run_in_threadpool(Job, catalog.snapshot, plan, _patience(request))
     encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
     return BatchResponse(job, encoder, request.app.state.workshop)

@@ -4,16 +4,16 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import Snapshot
 
-
-async def _catalog(request: Request) -> Catalog:
-    catalog: Catalog = request.app.state.catalog
-    return catalog
+from .visible import VisibleCatalog
 
 
-TheCatalog = Annotated[Catalog, Depends(_catalog)]
+async def _catalog(request: Request) -> VisibleCatalog:
+    return VisibleCatalog(request.app.state.catalog, request.state.grant)
+
+
+TheCatalog = Annotated[VisibleCatalog, Depends(_catalog)]
 
 
 async def _snapshot(

@@ -1,11 +1,9 @@
 """Routes for probes."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from shardserve import __version__, native
 from shardserve_client.errors import UnavailableError
-
-from .dependencies import TheCatalog
 
 router = APIRouter(tags=["health"])
 
@@ -17,8 +15,8 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/readyz")
-async def readiness(catalog: TheCatalog) -> dict[str, str]:
+async def readiness(request: Request) -> dict[str, str]:
     """Answers 200 once every dataset has been indexed, or has failed to be."""
-    if not catalog.is_settled:
+    if not request.app.state.catalog.is_settled:
         raise UnavailableError("Some datasets are still being indexed.", "indexing")
     return {"status": "ready"}

@@ -5,12 +5,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from shardserve.catalog.catalog import Catalog, Entry, Status
+from shardserve.catalog.catalog import Entry, Status
 from shardserve.catalog.files import Skipped
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.compression import Compression
 from shardserve_client.schema import Feature, RecordKind
 from shardserve_client.specs import choose_specs, spec_to_json
+
+from .visible import VisibleCatalog
 
 _LISTED_DAMAGE = 100
 _LISTED_SKIPPED = 1000
@@ -82,7 +84,7 @@ class DatasetList(BaseModel):
     skipped_count: int
 
     @classmethod
-    def of(cls, catalog: Catalog) -> Self:
+    def of(cls, catalog: VisibleCatalog) -> Self:
         return cls(
             datasets=[DatasetInfo.of(entry) for entry in catalog.entries.values()],
             skipped=catalog.skipped[:_LISTED_SKIPPED],

@@ -12,6 +12,8 @@ from starlette.exceptions import HTTPException
 
 from shardserve_client.errors import RequestError, ShardserveError, to_problem
 
+from . import metrics
+
 MEDIA_TYPE = "application/problem+json"
 
 
@@ -31,6 +33,7 @@ RESPONSES: dict[int | str, dict[str, Any]] = {"4XX": _DOCUMENTED, "5XX": _DOCUME
 
 
 def respond(error: ShardserveError, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    metrics.errors.labels(error.code).inc()
     problem = to_problem(error)
     problem["detail"] = problem["detail"].encode(errors="backslashreplace").decode()
     retry = {"Retry-After": "1"} if error.status == HTTPStatus.SERVICE_UNAVAILABLE else {}
@@ -52,7 +55,11 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> JSONResponse:
-        problem = ShardserveError(f"{error.detail}.", HTTPStatus(error.status_code).name.lower())
+        # Python renamed 413 in 3.13.
+        code = (
+            "request_too_large" if error.status_code == 413 else HTTPStatus(error.status_code).name
+        )
+        problem = ShardserveError(f"{error.detail}.", code.lower())
         problem.status = error.status_code
         return respond(problem, error.headers)
 

@@ -1,7 +1,7 @@
 """Two things that ASGI lacks: writing without a copy, and dropping a reader that has stalled."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from starlette.types import Scope, Send
@@ -9,6 +9,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shardserve_client.wire import Piece
 
+from . import metrics
+
+_CHECK_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0
 _EXTENSION = "shardserve.transport"
 _FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
@@ -48,27 +51,33 @@ class Body:
         extension = (scope.get("extensions") or {}).get(_EXTENSION, {})
         self._transport: asyncio.Transport | None = extension.get("transport")
 
-    async def write(self, pieces: Sequence[Piece], patience: float) -> bool:
-        """Returns once the socket has taken the pieces: False if the reader has gone or stalled."""
+    async def write(self, pieces: Sequence[Piece], patience: Callable[[], float]) -> bool:
+        """Returns once the socket has taken the pieces: False if the reader has gone or stalled.
+
+        `patience` says, whenever asked, for how many seconds the reader may take nothing.
+        """
         pieces = self._hold_back(pieces)
         if not (size := sum(map(len, pieces))):
             return True
         if (transport := self._transport) is None:
             try:
-                await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience)
+                await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience())
             except (TimeoutError, OSError):
                 return False
             return not isinstance(pieces[-1], LastWords)
 
         if not transport.is_closing():
             transport.writelines([b"%x\r\n" % size, *pieces, b"\r\n"])
+        idle = 0.0
         while not transport.is_closing() and (unsent := transport.get_write_buffer_size()):
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(_CHECK_SECONDS):
                     await self._send(_FLUSH)  # Uvicorn holds this until the socket has drained.
                 break
             except TimeoutError:
-                if transport.get_write_buffer_size() >= unsent:
+                idle = idle + _CHECK_SECONDS if transport.get_write_buffer_size() >= unsent else 0
+                if idle >= patience():
+                    metrics.errors.labels("reader_stalled").inc()
                     transport.abort()
         if isinstance(pieces[-1], LastWords):
             transport.close()

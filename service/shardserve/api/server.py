@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import ssl
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,8 @@ from shardserve.catalog.catalog import Catalog
 from shardserve.settings import Settings
 from shardserve_client.errors import RequestError
 
+from . import logs, metrics
+from .access import is_loopback
 from .app import create_app
 from .protocol import Protocol
 
@@ -21,8 +24,14 @@ from .protocol import Protocol
 def listen(settings: Settings) -> socket.socket:
     """Bound before anything else starts, so that a port in use is the first thing said."""
     host, port = settings.host, settings.port
+    _check_certificate(settings)
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not (is_loopback(str(address[0])) or settings.all_tokens() or settings.no_auth):
+            raise RequestError(
+                f"Anyone who can reach {host} could read the data: set SHARDSERVE_TOKEN, or "
+                "allow it with --no-auth."
+            )
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -33,16 +42,31 @@ def listen(settings: Settings) -> socket.socket:
         raise RequestError(message) from None
 
 
-def url_of(listener: socket.socket) -> str:
+def _check_certificate(settings: Settings) -> None:
+    cert, key = settings.tls_cert, settings.tls_key
+    if cert is None:
+        if key is not None:
+            raise RequestError("--tls-key needs --tls-cert.")
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        unfit = "they are not a PEM certificate and its unencrypted key"
+        reason = unfit if isinstance(error, ssl.SSLError) else error.strerror
+        raise RequestError(f"Cannot serve TLS from {cert} and {key or cert}: {reason}.") from None
+
+
+def url_of(listener: socket.socket, settings: Settings) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class Server(uvicorn.Server):
     """At shutdown, ends streams rather than waiting for them: their clients resume."""
 
     def __init__(self, app: FastAPI) -> None:
-        super().__init__(_config(app))
+        super().__init__(_config(app, app.state.catalog.settings))
         self._app = app
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -57,20 +81,23 @@ def run(catalog: Catalog, listener: socket.socket) -> None:
         Server(create_app(catalog)).run([listener])
         return
     # Each worker has a catalog of its own; the cache's locks let only one index each shard.
-    with catalog:
-        config = _config(partial(_worker_app, settings), settings.workers)
+    with catalog, metrics.shared_by_workers():
+        config = _config(partial(_worker_app, settings), settings)
         Multiprocess(config, sockets=[listener]).run()
 
 
 def _worker_app(settings: Settings) -> FastAPI:
+    logs.configure(settings.log_format)
     return create_app(Catalog(settings))
 
 
-def _config(app: FastAPI | Callable[[], FastAPI], workers: int = 1) -> uvicorn.Config:
+def _config(app: FastAPI | Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         factory=not isinstance(app, FastAPI),
-        workers=workers,
+        workers=settings.workers,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         http=Protocol,
         ws="none",
         lifespan="on",

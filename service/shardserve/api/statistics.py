@@ -50,7 +50,10 @@ async def get_statistics(
 ) -> StatisticsInfo:
     """Statistics of every record. The first request starts computing them."""
     store: StatisticsStore = request.app.state.statistics
-    computation, deadline = store.request(snapshot), time.monotonic() + wait
+    computation, deadline = (
+        store.request(snapshot, request.state.grant.allows),
+        time.monotonic() + wait,
+    )
     while not computation.result.done() and time.monotonic() < deadline:
         if request.app.state.workshop.is_closing:
             break

@@ -20,12 +20,14 @@ from shardserve_client.errors import ShardserveError, UnavailableError
 from shardserve_client.schedule import Cursor, Step
 from shardserve_client.wire import Piece
 
+from . import metrics
 from .frames import Encoder
 from .protocol import Body
 
 # Each trip to a thread and to the socket has a fixed cost, so small batches share one.
 _RUN_BYTES = 2 << 20
 _RUN_SECONDS = 0.02
+_SHORT_PATIENCE = 2.0
 
 logger = logging.getLogger("shardserve")
 
@@ -38,9 +40,21 @@ class Workshop:
         self.pool = ThreadPoolExecutor(settings.threads, "shardserve-build")
         self.depth = settings.threads + 1
         self.free_bytes = int(settings.stream_memory)
-        self.stall_seconds = settings.stall_seconds
         self.open_streams = 0
         self.is_closing = False
+        self._settings = settings
+
+    def require_room(self) -> None:
+        if self.open_streams >= self._settings.max_streams:
+            raise UnavailableError(
+                f"The server has its limit of {self.open_streams:,} streams open.",
+                "too_many_streams",
+            )
+
+    def patience(self) -> float:
+        """How long a reader may pause. Paused readers give up their memory when it runs out."""
+        seconds = self._settings.stall_seconds
+        return min(seconds, _SHORT_PATIENCE) if self.free_bytes < 0 else seconds
 
 
 @dataclass
@@ -55,8 +69,8 @@ class _Run:
     error: ShardserveError | None = None
 
 
-def _build_run(encoder: Encoder, steps: Sequence[Step], previous: Cursor) -> _Run:
-    run, began = _Run(previous), time.thread_time()
+def _build_run(encoder: Encoder, steps: Sequence[Step], previous: Cursor, queued: float) -> _Run:
+    run, began = _Run(previous), time.perf_counter()
     try:
         for step in steps:
             run.pieces += encoder.batch(step, run.end)
@@ -66,7 +80,8 @@ def _build_run(encoder: Encoder, steps: Sequence[Step], previous: Cursor) -> _Ru
     except Exception as error:
         logger.exception("Building a batch failed.")
         run.error = ShardserveError(f"The server failed to build a batch: {error!r}.")
-    run.size, run.seconds = sum(map(len, run.pieces)), time.thread_time() - began
+    run.size, run.seconds = sum(map(len, run.pieces)), time.perf_counter() - began
+    metrics.report_building(began - queued, run.seconds)
     return run
 
 
@@ -84,13 +99,16 @@ class BatchResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._workshop.require_room()
         self._workshop.open_streams += 1
+        metrics.open_streams.inc()
         sending = asyncio.create_task(self._send(Body(scope, send), send))
         listening = asyncio.create_task(_until_disconnected(receive))
         try:
             await asyncio.wait([sending, listening], return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._workshop.open_streams -= 1
+            metrics.open_streams.dec()
             listening.cancel()
             if not sending.cancel():
                 sending.result()
@@ -102,7 +120,7 @@ class BatchResponse(Response):
                 raise run.error  # Nothing is sent yet, so it can have its own status.
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while True:
-                if not await body.write(run.pieces, self._workshop.stall_seconds):
+                if not await self._write(body, run.pieces):
                     return
                 if self._workshop.is_closing and not run.error:
                     run.error = UnavailableError("The server is shutting down.", "shutting_down")
@@ -113,8 +131,17 @@ class BatchResponse(Response):
                     run.error = error
                     break
                 run = following
-        if await body.write(self._encoder.last(run.error, run.end), self._workshop.stall_seconds):
+        if run.error:
+            metrics.errors.labels(run.error.code).inc()
+        if await self._write(body, self._encoder.last(run.error, run.end)):
             await body.end()
+
+    async def _write(self, body: Body, pieces: list[Piece]) -> bool:
+        began = time.perf_counter()
+        if is_sent := await body.write(pieces, self._workshop.patience):
+            metrics.sent_bytes.inc(sum(map(len, pieces)))
+        metrics.sending_seconds.inc(time.perf_counter() - began)
+        return is_sent
 
     async def _runs(self) -> AsyncGenerator[_Run, None]:
         """One run may always be in hand, so that no stream starves; more, while memory lasts."""
@@ -128,18 +155,21 @@ class BatchResponse(Response):
                     if not (taken := await self._take(steps, length)):
                         break
                     work = loop.run_in_executor(
-                        shop.pool, _build_run, self._encoder, taken, previous
+                        shop.pool, _build_run, self._encoder, taken, previous, time.perf_counter()
                     )
                     pending.append((work, size))
                     shop.free_bytes -= size
                     previous = taken[-1].after
                 if not pending:
                     return
-                run = await pending[0][0]
+                work, guessed = pending[0]
+                run = await work
+                pending[0] = work, run.size
+                shop.free_bytes += guessed - run.size
                 yield run
                 shop.free_bytes += pending.popleft()[1]
                 fullness = max(run.size / _RUN_BYTES, run.seconds / _RUN_SECONDS, 0.25)
-                length = max(1, round(run.steps / fullness))
+                length = max(1, round(run.steps / fullness)) if shop.free_bytes > 0 else 1
                 size = run.size * length // run.steps
         finally:
             for work, reserved in pending:

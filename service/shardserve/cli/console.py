@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,12 +16,24 @@ from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot, describe_damage
 
 _SHOWN = 10
+_LEVELS = {"Error": logging.ERROR, "Warning": logging.WARNING}
 
+_logger: logging.Logger | None = None
 _errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str) -> None:
-    _errors.print(printable(message))
+    if _logger is None:
+        _errors.print(printable(message))
+        return
+    label, _, rest = message.partition(": ")
+    _logger.log(_LEVELS.get(label, logging.INFO), "%s", rest if label in _LEVELS else message)
+
+
+def say_through(logger: logging.Logger) -> None:
+    """From now on, messages are log records."""
+    global _logger
+    _logger = logger
 
 
 def print_json(document: Any) -> None:

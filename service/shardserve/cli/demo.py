@@ -1,9 +1,10 @@
 """`shardserve demo`."""
 
 import time
+from functools import partial
 
 from shardserve.catalog.cache import Cache
-from shardserve.settings import load_settings
+from shardserve.settings import Settings, load_settings
 from shardserve_client import Client, Raw, ShardserveError
 
 from . import console, options, sample_data
@@ -21,13 +22,15 @@ def demo(
     with cache.writing():
         folder = sample_data.ensure(cache.folder)
     console.say(f"The sample data is in {folder}.")
-    run_server(settings.model_copy(update={"paths": [str(folder)], "datasets": {}}), _read_an_epoch)
+    settings = settings.model_copy(update={"paths": [str(folder)], "datasets": {}})
+    run_server(settings, partial(_read_an_epoch, settings))
 
 
-def _read_an_epoch(url: str) -> None:
+def _read_an_epoch(settings: Settings, url: str) -> None:
     reachable = url.replace("//0.0.0.0", "//127.0.0.1").replace("//[::]", "//[::1]")
     try:
-        with Client(reachable) as client:
+        token = next((token for token, _ in settings.all_tokens()), None)
+        with Client(reachable, token) as client:
             dataset = client.dataset(sample_data.NAME)
             features = {**dataset.specs(), "image": Raw("uint8", sample_data.IMAGE_SHAPE)}
             began, count = time.perf_counter(), 0
@@ -40,7 +43,7 @@ def _read_an_epoch(url: str) -> None:
     print(
         f"Read an epoch of {count:,} shuffled records over HTTP in {seconds:.2f} s: "
         f"{count / seconds:,.0f} records/s.\n"
-        f"Still serving at {url} (Ctrl-C stops). Try:\n\n"
+        f"Still serving at {url} (Ctrl-C stops). Open that in a browser, or try:\n\n"
         f"    curl {reachable}/v1/datasets/{sample_data.NAME}/schema\n\n"
         "    import shardserve_client as ss\n"
         f'    ds = ss.Client("{reachable}").dataset("{sample_data.NAME}")\n'

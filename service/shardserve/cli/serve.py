@@ -1,10 +1,10 @@
 """`shardserve serve`."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -29,7 +29,7 @@ def serve(
     threads: options.Threads = None,
     workers: Annotated[int | None, Option(metavar="N", help="Server processes [1].")] = None,
     stream_memory: Annotated[
-        str | None, Option(metavar="BYTES", help="For batches built ahead, in all [128MiB].")
+        str | None, Option(metavar="BYTES", help="For batches built ahead, in all [up to 1GiB].")
     ] = None,
     decode_cache: Annotated[
         str | None,
@@ -38,6 +38,21 @@ def serve(
     stall_seconds: Annotated[
         float | None, Option(metavar="N", help="Drop a reader that pauses for so long [60].")
     ] = None,
+    max_streams: Annotated[
+        int | None, Option(metavar="N", help="Open streams, in each worker [2048].")
+    ] = None,
+    reload_seconds: Annotated[
+        float | None,
+        Option(metavar="N", help="Look for changed shards so often, and on SIGHUP; 0 only then."),
+    ] = None,
+    log_format: Annotated[Literal["text", "json"] | None, Option(help="[text]")] = None,
+    no_auth: Annotated[
+        bool | None, Option("--no-auth", help="Serve beyond loopback with no SHARDSERVE_TOKEN.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, Option(metavar="FILE", help="A PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
 ) -> None:
     """Serve shards over HTTP. Each flag is also a SHARDSERVE_* variable and a config key."""
     run_server(load_settings(**locals()))
@@ -45,15 +60,17 @@ def serve(
 
 def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = None) -> None:
     """Serve until stopped. `when_indexed` runs on another thread, and is given the URL."""
-    from shardserve.api import server  # FastAPI takes longer to import than `count` does to run.
+    from shardserve.api import logs, server  # FastAPI is slower to import than `count` is to run.
 
+    logs.configure(settings.log_format)
+    if settings.log_format == "json":
+        console.say_through(logs.logger)
     with server.listen(settings) as listener:
         catalog = Catalog(converted(settings))
         if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
             raise DataError(f"There are no records in {', '.join(settings.sources())}.")
         catalog.on_settled = _announce
-        url = server.url_of(listener)
-        logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s")
+        url = server.url_of(listener, settings)
         console.say(f"Shardserve {__version__}, parser: {native.describe()}")
         console.say_skipped(catalog)
         console.say(f"Serving {console.counted(len(catalog.entries), 'dataset')} at {url}")

@@ -1,5 +1,6 @@
 """A plan bound to its data. Each batch is a pure function of the two and of its step."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -21,6 +22,7 @@ from .buckets import Buckets
 from .decode import Decoder
 from .lengths import Lengths
 from .memo import Memo
+from .meter import meter
 from .packing import Packer
 from .plan import Plan
 from .shuffles import Shuffle
@@ -97,7 +99,7 @@ class Job:
         return int(_step_counts.get(key, lambda: np.int64(sum(1 for _ in self.steps())), wait))
 
     def build(self, step: Step) -> wire.Frame:
-        tensors, metadata = {}, {}
+        tensors, metadata, began = {}, {}, time.perf_counter()
         if self._packer:
             places, tensors[ROW_SIZES], rows = self._packer.places(step, self.plan.rank)
         else:
@@ -116,6 +118,8 @@ class Job:
             next_position=str(step.after.position),
             rows=str(rows),
         )
+        meter.records += len(records)
+        meter.read_seconds += time.perf_counter() - began
         frame = wire.Frame(metadata, tensors)
         if self._decoder.has_work:
             tensors[wire.PLACES] = places

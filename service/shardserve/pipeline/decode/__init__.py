@@ -5,6 +5,7 @@ expects. It raises nothing for a bad value: the fault travels with the batch to 
 knows whether to mask the row, and can ask where the record lies.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardserve_client.columns import Column, Layout
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Audio, Image, Spec, Tensor, Video
 
+from ..meter import meter
 from .items import Task
 from .shared import configure
 
@@ -48,17 +50,18 @@ class Decoder:
         self.has_work = bool(self._work)
 
     def apply(self, frame: wire.Frame) -> None:
-        tensors = frame.tensors
+        tensors, began = frame.tensors, time.perf_counter()
         places = tensors.pop(wire.PLACES)
         for name, spec, decode, layouts in self._work:
             stored = [
                 Column._make(tensors.pop(part, None) for part in wire.tensor_names(name, number))
                 for number in range(len(layouts))
             ]
-            for number, column in enumerate(
-                decode(spec, Task(layouts[0], stored, places, self._seed))
-            ):
+            task = Task(layouts[0], stored, places, self._seed)
+            for number, column in enumerate(decode(spec, task)):
                 wire.put_column(tensors, wire.tensor_names(name, number), column)
+            meter.cache_hits.update(task.cache_hits)
+        meter.decode_seconds += time.perf_counter() - began
 
 
 def _checked(name: str, spec: Spec, layouts: Sequence[Layout]) -> Sequence[Layout]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,8 @@ class Task:
     columns: Sequence[Column]
     places: Array
     seed: int
+    cache_hits: list[bool] = field(default_factory=list)
+    """For each image looked up. A list, since many threads may add to it."""
 
 
 def split_values(column: Column) -> list[memoryview]:

@@ -56,6 +56,7 @@ class Painter:
         digest = hashlib.sha256(data).digest()
         key = (digest, self._decoding if spec._is_random else self._making)
         cached = self._cache.get(key)
+        self._task.cache_hits.append(cached is not None)
         if cached and not spec._is_random:
             if out is None:
                 return self._allowance.admit(cached.pixels), cached.summary

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,8 +46,9 @@ class StatisticsStore:
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def request(self, snapshot: Snapshot) -> Computation:
-        siblings = self._siblings(snapshot)
+    def request(self, snapshot: Snapshot, is_visible: Callable[[str], bool] = bool) -> Computation:
+        """Only visible siblings are compared with the dataset, or named."""
+        siblings = self._siblings(snapshot, is_visible)
         with self._lock:
             known = self._computations.get(snapshot.name)
             if known and (known.snapshot, known.siblings) == (snapshot, siblings):
@@ -67,7 +69,7 @@ class StatisticsStore:
         self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
 
-    def _siblings(self, snapshot: Snapshot) -> list[Snapshot]:
+    def _siblings(self, snapshot: Snapshot, is_visible: Callable[[str], bool]) -> list[Snapshot]:
         family = self._catalog.entry(snapshot.name).found.family
         return [
             self._catalog.snapshot(entry.name)
@@ -75,6 +77,7 @@ class StatisticsStore:
             if entry.found.family == family
             and entry.name != snapshot.name
             and entry.status != "failed"
+            and is_visible(entry.name)
         ]
 
     def _obtain(self, computation: Computation) -> Statistics:
