@@ -112,10 +112,8 @@ class Dataset:
         if not isinstance(fractions, Mapping):
             raise RequestError(f"split takes a dict of names and fractions, not {fractions!r:.80}.")
         weights = views.weights(fractions.values())
-        if sum(weights) < 0.98:
-            raise RequestError(
-                f"The fractions add up to {sum(weights):g}; name a part for the rest."
-            )
+        if abs(sum(weights) - 1) > 0.02 and not all(weight.is_integer() for weight in weights):
+            raise RequestError(f"The fractions add up to {sum(weights):g}, rather than to 1.")
         op = {"op": "split", "weights": weights, "seed": views.seed_number(seed)}
         if by is not None:
             op["by"] = find_feature(self.schema, views.text("by", by)).name

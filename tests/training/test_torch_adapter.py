@@ -37,7 +37,9 @@ def test_any_number_of_workers_gives_the_same_batches(rows, workers, options):
     assert [plain(batch) for batch in loader] == batches
     assert len(loader) == len(batches)
     data.load_state_dict(batches[4][-1])
+    next(iter(loader))  # A look does not spend the state, but a whole pass does.
     assert [plain(batch) for batch in loader] == batches[5:]
+    assert [plain(batch) for batch in loader] == batches
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -56,6 +58,21 @@ def test_epochs_and_states_reach_persistent_workers(rows, method):
         data.set_epoch(epoch)
         passes.append([plain(batch) for batch in loader])
     assert passes == [[], expected(view, epoch=1)[3:], expected(view, epoch=2)]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("stop", [1, 5, 15])
+def test_torchdata_saves_and_resumes_by_itself(local, workers, stop):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    one, other = (
+        StatefulDataLoader(make(local[0], bucket_by="tokens")[0], None, num_workers=workers)
+        for _ in range(2)
+    )
+    one.dataset.set_epoch(2)
+    batches = [plain(batch) for batch in islice(one, stop)]
+    other.load_state_dict(one.state_dict())
+    assert batches + list(map(plain, other)) == expected(local[0], epoch=2, bucket_by="tokens")
 
 
 def test_replicas_and_packing_through_workers(training_server, local):

@@ -198,6 +198,8 @@ def test_an_error_in_a_mix_names_the_right_file(both):
         (lambda a, b: a.sample(1.5), "from 0 to 1"),
         (lambda a, b: a.split({"a": 0.5}), "add up to 0.5"),
         (lambda a, b: a.split(PARTS, by="usr"), "Did you mean 'user'"),
+        (lambda a, b: a.split({"a": 0.8, "b": 0.4}), "add up to 1.2"),
+        (lambda a, b: ss.mix([(a, 1)], length=10**15).skip(1).sample(0.5), "before slicing"),
         (lambda a, b: a.take(-1), "at least 0"),
         (lambda a, b: a[::0], "cannot be zero"),
         (lambda a, b: a[[True, False]], "list of whole numbers"),

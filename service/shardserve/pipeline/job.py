@@ -30,7 +30,8 @@ from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
 from .views.tables import Table
 
-_MAX_PACKED_SKIP = 1 << 20
+_MAX_PACKED = 1 << 20
+_MAX_COUNTED = 1 << 34
 
 _step_counts: Memo[np.int64] = Memo(4 << 20)
 
@@ -71,8 +72,11 @@ class Job:
             named = layouts.get(plan.bucket_by)
             lengths = Lengths(view, self._shuffle, [(named and named[0].key) or plan.bucket_by])
             self._buckets = Buckets(lengths, self._schedule.stride, self.start, plan.window)
+        if plan.skip and end is None:
+            whole_number("The epoch after skip", self._schedule.skip(self.start, plan.skip).epoch)
         if plan.pack:
-            whole_number("With pack, skip", plan.skip, 0, _MAX_PACKED_SKIP)
+            whole_number("With pack, a step's rows", self._schedule.stride, 1, _MAX_PACKED)
+            whole_number("With pack, skip", plan.skip, 0, _MAX_PACKED)
             self._packer = Packer(
                 view, self._shuffle, self._schedule, plan.pack, self.specs, layouts
             )
@@ -95,6 +99,9 @@ class Job:
         if not self._packer:
             total = self._schedule.count(plan.epochs, plan.position)
             return min(max(0, -((plan.skip - total) // plan.every)), plan.steps or total)
+        whole_number(
+            "To count packed steps, epochs", plan.epochs, 1, _MAX_COUNTED // self._view.count
+        )
         key = (self._view.key, plan.model_dump_json(exclude={"rank", "view"}))
         return int(_step_counts.get(key, lambda: np.int64(sum(1 for _ in self.steps())), wait))
 

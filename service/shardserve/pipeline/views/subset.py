@@ -28,6 +28,7 @@ from .values import Values, layout_of
 
 T = TypeVar("T")
 
+_MAX_SCAN = 1 << 26
 _SCAN_THREADS = min(os.cpu_count() or 1, 8)
 _selections: Memo[Selection] = Memo(1 << 30)
 
@@ -80,6 +81,11 @@ class Subset:
     def _compute(self, op: Where | Sample | Split | Indices) -> Selection:
         if isinstance(op, Indices):
             return self._list(op)
+        if self.count > max(self.table.records, _MAX_SCAN):
+            raise RequestError(
+                f"This part of a mix has {self.count:,} records, too many to choose among. "
+                "Filter, sample or split the mix before slicing it."
+            )
         if isinstance(op, Sample):
             masks = self._sample(op)
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from shardserve_client.specs import Spec
 from .selection import Numbers
 
 Read = Callable[[Numbers], list[Column]]
+
+_keys: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
 
 class Table:
@@ -44,8 +47,12 @@ class Table:
 class StoredTable(Table):
     def __init__(self, snapshot: Snapshot) -> None:
         self.schema, self.preset, self.snapshots = snapshot.schema, snapshot.preset, [snapshot]
-        # Sibling splits and sidecars shape the schema, and with it what an expression means.
-        self.key = f"{snapshot.fingerprint} {hash(repr(snapshot.schema))}"
+        if snapshot not in _keys:
+            # Sibling splits and sidecars shape the schema, and with it what an expression means.
+            _keys[snapshot] = (
+                f"{snapshot.fingerprint} {hash(tuple(map(repr, self.schema.values())))}"
+            )
+        self.key = _keys[snapshot]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self.snapshots[0].columns(layouts, compact).read
