@@ -92,6 +92,7 @@ def test_a_bad_replica_is_routed_round_and_taken_back(training_server, local, fa
                 assert next(stream).indices.tolist() == next(expected).indices.tolist()
 
 
+@pytest.mark.slow
 def test_a_replica_with_other_data_is_never_used(training_server, local, tmp_path):
     shard = write_shard(tmp_path / "rows.tfrecord", [row(i + 1) for i in range(ROWS)])
     with Server(f"rows={shard}") as stale:
@@ -122,6 +123,7 @@ def test_when_all_are_down_one_error_names_each(training_server):
     assert not [name for name in our_threads() if "replica" in name]
 
 
+@pytest.mark.slow
 def test_three_servers_of_which_two_are_killed(training_paths, local):
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(Server(*training_paths)) for _ in range(3)]
@@ -144,6 +146,7 @@ def test_stats_count_batches_bytes_and_retries(training_server, count):
         assert all(value > 0 for value in vars(stream.stats).values())
 
 
+@pytest.mark.slow
 def test_a_private_authority_is_trusted_only_when_named(training_server, local, tmp_path):
     key, ca = tmp_path / "key.pem", tmp_path / "ca.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
@@ -170,6 +173,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.slow
 def test_ctrl_c_and_exit_leave_no_thread(training_server, count):
     def start(mode, replicas):
         command = [sys.executable, "-c", WAITER, mode, *(replica.url for replica in replicas)]

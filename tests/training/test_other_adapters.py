@@ -78,6 +78,7 @@ def test_keras_sees_each_epoch_once_and_no_padding(remote, shuffle):
         KerasDataset(remote[0], 100, "tokens")[0]
 
 
+@pytest.mark.slow
 def test_tf_data_has_a_proper_element_spec(remote, tf):
     from shardserve_client.tensorflow import to_tf_dataset
 
@@ -105,6 +106,7 @@ def test_tf_data_has_a_proper_element_spec(remote, tf):
         assert element["mask"].numpy().tolist() == batch.mask.tolist()
 
 
+@pytest.mark.slow
 def test_tf_data_packs_and_resumes(local, tf):
     from shardserve_client.tensorflow import to_tf_dataset
 

@@ -1,10 +1,12 @@
 import asyncio
+import io
 import pickle
 import sys
 import threading
 from collections import Counter
 
 import numpy as np
+import PIL.Image
 import pytest
 from training_support import ROWS, all_ids, plain, row
 
@@ -169,6 +171,18 @@ def test_a_mix_of_feature_lists_and_defaults(dataset_of, parser):
     expected = next(whole[batch["id"]].batches(18, features, shuffle=False))
     assert plain(batch)[0] == plain(expected)[0]
     assert batch.present["n"].tolist() == expected.present["n"].tolist()
+
+
+def test_images_are_decoded_after_renaming_and_mixing(dataset_of):
+    def png(shade):
+        PIL.Image.new("RGB", (3 + shade, 4), (shade,) * 3).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    one = dataset_of([{"id": i, "png": png(i)} for i in range(5)]).rename({"png": "image"})
+    other = dataset_of([{"id": i, "image": png(i)} for i in range(5, 10)])
+    (batch,) = ss.mix([(one, 1), (other, 1)]).batches(10, {"id": None, "image": ss.Image((2, 2))})
+    assert batch["image"][:, 0, 0, 0].tolist() == batch["id"].tolist()
+    assert sorted(batch["id"]) == list(range(10))
 
 
 def test_views_of_a_mix(both):
