@@ -1,4 +1,4 @@
-"""The cache folder: an index for each shard, and inflated copies within a budget.
+"""The cache folder: an index for each shard, and copies of data within a budget.
 
 Each shard has a folder, named by a hash of its path. The files in it are named by a hash of
 the shard's size and times, so a name never stands for two contents, whoever shares the cache.
@@ -19,6 +19,8 @@ from weakref import WeakSet
 
 from shardserve_client.errors import ShardserveError
 
+from .ledger import Ledger
+
 FORMAT_VERSION = 1
 
 _FREE_DISK_MARGIN = 64 << 20
@@ -32,10 +34,14 @@ class CacheError(ShardserveError):
 def stamp_of(path: Path) -> str:
     """Changes with the file. The change time catches a rewrite that restores the other."""
     status = path.stat()
-    return _digest(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode())
+    return digest(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode())
 
 
-def _digest(data: bytes) -> str:
+def folder_name(shard: Path) -> str:
+    return digest(os.fsencode(shard.resolve()))
+
+
+def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
@@ -45,6 +51,8 @@ class Slot:
 
     folder: Path
     stamp: str
+    mirror: Path
+    """Used only for an object in a store."""
 
     @property
     def index(self) -> Path:
@@ -66,6 +74,11 @@ _lock = threading.Lock()
 class Cache:
     def __init__(self, folder: Path, budget: int) -> None:
         self.folder = folder
+        self.ledger = Ledger(folder)
+        self.outage_seconds = 60.0
+        """How long a read waits for a store that is down."""
+        self.hits = self.misses = self.fetched_bytes = 0
+        """Batches from a store that needed no fetch or needed one, and the bytes fetched."""
         self._budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
         self._used: int | None = None
@@ -84,16 +97,19 @@ class Cache:
                 "choose another with --cache-dir."
             ) from error
 
-    def slot(self, shard: Path) -> Slot:
-        slot = Slot(self._shards / _digest(os.fsencode(shard.resolve())), stamp_of(shard))
+    def slot(self, shard: Path, stamp: str | None = None) -> Slot:
+        name, stamp = folder_name(shard), stamp or stamp_of(shard)
+        slot = Slot(self._shards / name, stamp, self.ledger.folder / f"{name}-{stamp}.mirror")
         with _lock:
             _slots_in_use.add(slot)
         return slot
 
     def clear(self, slot: Slot) -> None:
-        """Remove every version of the shard. The caller holds the slot's lock."""
+        """Remove each version of the shard, but others in use. The caller holds the slot's lock."""
+        with _lock:
+            kept = {other.stamp for other in _slots_in_use if other.folder == slot.folder}
         for path in slot.folder.iterdir():
-            if path != slot.lock:
+            if path != slot.lock and path.stem not in kept - {slot.stamp}:
                 path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
@@ -118,10 +134,12 @@ class Cache:
     def reserve(self, size: int, held: int, purpose: str) -> None:
         """Claim room for `size` bytes on top of `held`, evicting idle copies, oldest first."""
         with _lock:
-            if self._used is None:
-                self._used = sum(status.st_size for status in self._copies().values())
+            self._used = self._inflated_bytes()
             if self._shortfall(self._used + size, size) > 0:
                 self._evict(size)
+            with self.writing():  # Fetched ranges give way, as they can be fetched again.
+                if (left := self._budget - self._used - size) >= 0:
+                    self.ledger.shrink(min(left, self.ledger.totals()[0] + self._free() - size))
             if (short := self._shortfall(self._used + size, size)) > 0:
                 over = self._used + size > self._budget
                 limit = f"its budget of {self._budget:,} bytes" if over else "the disk's free space"
@@ -137,9 +155,47 @@ class Cache:
         with _lock:
             self._used = max(0, (self._used or 0) - size)
 
+    def room(self, wanted: int = 0) -> int:
+        """The bytes that fetched ranges may take. Idle copies are evicted for those `wanted`."""
+        with self.writing():
+            held = self.ledger.totals()[0]
+            if self._limit(held) < wanted and self._inflated_bytes():
+                with _lock:
+                    self._evict(wanted)
+            return max(0, self._limit(held))
+
+    def describe_room(self) -> str:
+        room = self.room()
+        is_disk = room < self._budget - self._inflated_bytes()
+        cause = "the disk's free space" if is_disk else "--cache-size"
+        return f"{cause} leaves {room:,} at {self.folder}"
+
+    def require(self, size: int, purpose: str) -> None:
+        if self.room(size) < size:
+            raise CacheError(
+                f"{purpose} needs {size:,} bytes in the cache, and {self.describe_room()}.",
+                "cache_full",
+            )
+
+    def keep(self, mirror: Path, start: int, data: bytes, evicts: bool) -> bool:
+        """Put a fetched range in its mirror, if there is room."""
+        with self.writing():
+            return self.ledger.add(mirror, start, data, self._limit, evicts)
+
+    def _limit(self, held: int) -> int:
+        return min(self._budget - self._inflated_bytes(), held + self._free())
+
+    def _free(self) -> int:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return shutil.disk_usage(self.folder).free - _FREE_DISK_MARGIN
+
+    def _inflated_bytes(self) -> int:
+        if self._used is None:
+            self._used = sum(status.st_size for status in self._copies().values())
+        return self._used
+
     def _shortfall(self, total: int, size: int) -> int:
-        free = shutil.disk_usage(self.folder).free - _FREE_DISK_MARGIN
-        return max(total - self._budget, size - free)
+        return max(total - self._budget, size - self._free())
 
     def _copies(self) -> dict[Path, os.stat_result]:
         copies = {}

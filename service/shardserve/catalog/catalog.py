@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Literal, Self
+
+from natsort import natsorted
 
 from shardserve.formats.tally import Tally
 from shardserve.settings import Settings
@@ -22,6 +25,7 @@ from shardserve_client.errors import (
 from .cache import Cache
 from .discovery import Found, discover
 from .indexer import Cancelled, Indexer, Shard
+from .retired import Retired
 from .schema import Contents
 from .snapshot import Snapshot, take_snapshot
 
@@ -58,6 +62,10 @@ class Entry:
         return "failed" if outcome else "indexing"
 
     @property
+    def trouble(self) -> ShardserveError | None:
+        return self.outcome.refusal() if isinstance(self.outcome, Snapshot) else self.outcome
+
+    @property
     def progress(self) -> float:
         return 1.0 if self.outcome else sum(self.bytes_done.copy().values()) / max(self.size, 1)
 
@@ -73,11 +81,16 @@ class Catalog:
         self.settings = settings
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
-        for name in settings.datasets:
-            self.entry(name)
+        if not any(found.failure for found in discovery.datasets):
+            for name in settings.datasets:
+                self.entry(name)
         self.cache = Cache(settings.cache_dir, settings.cache_size)
         self.on_settled: Callable[[Entry], None] = lambda entry: None
+        self.retired = Retired()
         self._force = force
+        self._suspects: set[Path] = set()
+        """Shards whose index was found wrong, so that a published one must not replace it."""
+        self._reloading = threading.Lock()
         self._cancelled = threading.Event()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
@@ -109,12 +122,60 @@ class Catalog:
         for thread in self._threads:
             thread.join()
 
+    def reload(self, only_failed: bool = False) -> list[str]:
+        """Discover again, index what is new or changed, and name the datasets that differ.
+
+        The old snapshots serve until this returns, and afterwards for those pinned to them.
+        A dataset that was ready is not replaced by one that has failed or is damaged.
+        """
+        with self._reloading:
+            discovery = discover(self.settings.sources())
+            old, found = self.entries, discovery.datasets
+            failures = [f for f in found if f.failure]
+            if only_failed:
+                found = [f for f in found if f.name not in old or old[f.name].status == "failed"]
+            stale = _stale_families(old, found)
+            fresh = [Entry(f) for f in found if f.family in stale]
+            self._index(fresh)
+            if self._cancelled.is_set():
+                return []
+            entries = {f.name: old[f.name] for f in found if f.name in old}
+            if failures or only_failed:  # What a silent store holds is not known to be gone.
+                served = {name: e for name, e in old.items() if e.status != "failed"}
+                entries = {**served, **entries}
+            for entry in fresh:
+                before = old.get(entry.name)
+                if before and before.status == "ready" and entry.status != "ready":
+                    logger.warning("%s stays as it was. %s", entry.name, entry.trouble)
+                elif before or not entry.found.failure:
+                    entries[entry.name] = entry
+                else:
+                    logger.warning("%s", entry.trouble)
+            changed = [n for n in {**old, **entries} if old.get(n) is not entries.get(n)]
+            with self._changed:
+                for name in changed:
+                    if name in old and isinstance(outcome := old[name].outcome, Snapshot):
+                        self.retired.add(outcome)
+                self.entries = {name: entries[name] for name in natsorted(entries)}
+                self.skipped = discovery.skipped
+                self._changed.notify_all()
+            return changed
+
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
             raise NotFoundError(unknown_name("dataset", name, self.entries), "unknown_dataset")
         return self.entries[name]
 
     def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
+        current = self.entries.get(name)
+        outcome = current.outcome if current else None
+        if fingerprint and not (
+            isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
+        ):
+            if retired := self.retired.find(name, fingerprint):
+                return retired
+            if self._reloading.locked():  # Another replica may have finished first.
+                raise UnavailableError(f"{name!r} is being reloaded.", "reloading")
         entry = self.entry(name)
         outcome = entry.outcome
         if outcome is None:
@@ -135,7 +196,12 @@ class Catalog:
 
     def _repair(self, entry: Entry, shard: Shard) -> None:
         with self._changed:
-            if isinstance(entry.outcome, Snapshot) and shard in entry.outcome.shards:
+            if not isinstance(entry.outcome, Snapshot) or shard not in entry.outcome.shards:
+                return
+            if self.entries.get(entry.name) is not entry:
+                self.retired.drop(entry.outcome)
+            else:
+                self._suspects.add(shard.file.path)
                 logger.warning("%s: rebuilding the index of %s.", entry.name, shard.file.label)
                 shard.slot.index.unlink(missing_ok=True)
                 entry.outcome = None
@@ -163,9 +229,13 @@ class Catalog:
 
     def _submit(self, pool: ThreadPoolExecutor, entries: Iterable[Entry]) -> Iterator[_Indexed]:
         for entry in entries:
+            fits = entry.size <= self.settings.cache_size
             for number, file in enumerate(entry.found.shards):
-                indexer = Indexer(file, self.cache, self._cancelled, partial(entry.report, number))
-                yield pool.submit(indexer.run, self._force)
+                report = partial(entry.report, number)
+                indexer = Indexer(file, self.cache, self._cancelled, report, fits)
+                force = self._force or file.path in self._suspects
+                self._suspects.discard(file.path)
+                yield pool.submit(indexer.run, force)
 
     def _settle(self, family: list[Entry], results: Iterator[_Indexed]) -> None:
         gathered = [(entry, self._gather(entry, results)) for entry in family]
@@ -179,7 +249,7 @@ class Catalog:
                     self._changed.notify_all()
 
     def _gather(self, entry: Entry, results: Iterator[_Indexed]) -> Contents | ShardserveError:
-        contents, failure = Contents(), None
+        contents, failure = Contents(), entry.found.failure
         for _ in entry.found.shards:
             if self._cancelled.is_set():
                 raise Cancelled
@@ -203,9 +273,21 @@ class Catalog:
         skips = self.settings.on_damage == "skip"
         try:
             preset, repair = self.settings.preset(entry.name), partial(self._repair, entry)
-            return take_snapshot(entry.found, contents, siblings, preset, skips, repair)
+            return take_snapshot(entry.found, contents, siblings, preset, skips, repair, self.cache)
         except Exception as error:
             return _as_failure(entry, error)
+
+
+def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
+    """Sibling splits share a schema, so a change to one is a change to all."""
+    names = {dataset.name for dataset in found}
+    return {entry.found.family for name, entry in old.items() if name not in names} | {
+        dataset.family
+        for dataset in found
+        if not (entry := old.get(dataset.name))
+        or entry.status == "failed"
+        or entry.found != dataset
+    }
 
 
 def _as_failure(entry: Entry, error: Exception) -> ShardserveError:

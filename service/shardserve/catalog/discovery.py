@@ -7,18 +7,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from natsort import natsorted
 
-from shardserve_client.errors import NotFoundError, RequestError
+from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
 from . import naming
 from .files import ShardFile, Skipped, choose_shards, named_file, walk
+from .objects import split_url
+from .trees import BucketTree, Tree, Version
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
+_SPLIT_SIDECARS = ("dataset_info.json", "shardserve.json")
+_SIDECARS = re.compile(r"(features|dataset_info|(.+\.)?shardserve)\.json|.+\.labels\.txt", re.S)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class Found:
     """Sibling splits have the same one, and share a schema."""
     shards: list[ShardFile]
     warnings: list[str]
+    sidecars: list[Version] = field(default_factory=list)
+    failure: ShardserveError | None = field(default=None, compare=False)
+    """Why its store could not be listed."""
 
 
 @dataclass
@@ -42,26 +49,47 @@ class Discovery:
 class _Listing:
     """What one path leads to: shards by folder, and a name if the path itself implies one."""
 
+    tree: Tree
     root: Path
     folders: dict[Path, list[ShardFile]]
     name: str | None = None
 
 
 def discover(sources: Iterable[str]) -> Discovery:
-    """Each source is `PATH` or `NAME=PATH`. A name that is given again gains more shards."""
+    """Each source is `PATH` or `NAME=PATH`. A name that is given again gains more shards.
+
+    A store that cannot be listed gives a dataset that has failed, unless there is no other.
+    """
     discovery = Discovery()
     named: dict[str, list[ShardFile]] = defaultdict(list)
+    sidecars: dict[Path, list[Version]] = {}
+    failed: dict[str, Found] = {}
     for source in sources:
         name, path = split_source(source)
-        listing = _list(path, discovery.skipped)
+        try:
+            listing = _list(path, discovery.skipped)
+            sidecars |= {
+                f: _sidecars(listing.tree, f) for f, held in listing.folders.items() if held
+            }
+        except ShardserveError as error:
+            if isinstance(error, RequestError) or not split_url(path):
+                raise
+            name = name or _likely_name(path)
+            failed[name] = Found(name, name, [], [], failure=type(error)(str(error), error.code))
+            continue
         if name := name or listing.name:
             shards = [shard for shards in listing.folders.values() for shard in shards]
             if name in named and not split_source(source)[0]:
                 raise _name_clash(name)
             named[name] += _in_order(shards)
         else:
-            discovery.datasets += _by_folder(listing)
-    discovery.datasets += [_joined(name, shards) for name, shards in named.items()]
+            discovery.datasets += _by_folder(listing, sidecars)
+    discovery.datasets += [_joined(n, shards) for n, shards in named.items() if n not in failed]
+    for found in failed.values():
+        if found.failure and not discovery.datasets:
+            raise found.failure
+    discovery.datasets = [_with_sidecars(found, sidecars) for found in discovery.datasets]
+    discovery.datasets += failed.values()
     for name in naming.repeated(found.name for found in discovery.datasets):
         raise _name_clash(name)
     discovery.datasets = natsorted(discovery.datasets, key=lambda found: found.name)
@@ -78,6 +106,21 @@ def split_source(source: str) -> tuple[str | None, str]:
     return None, source
 
 
+def _likely_name(url: str) -> str:
+    name = next(part for part in reversed(Path(url).parts) if not glob.has_magic(part))
+    return naming.printable(naming.bare_name(name.partition("@")[0]))
+
+
+def _sidecars(tree: Tree, folder: Path) -> list[Version]:
+    names = sorted(filter(_SIDECARS.fullmatch, tree.names(folder)))
+    return [found for name in names if (found := tree.version(folder / name))]
+
+
+def _with_sidecars(found: Found, sidecars: dict[Path, list[Version]]) -> Found:
+    folders = dict.fromkeys(shard.path.parent for shard in found.shards)
+    return replace(found, sidecars=[file for folder in folders for file in sidecars[folder]])
+
+
 def _name_clash(name: str) -> RequestError:
     return RequestError(f"Two datasets would be called {name!r}; name them with NAME=PATH.")
 
@@ -85,21 +128,21 @@ def _name_clash(name: str) -> RequestError:
 def _list(given: str, skipped: list[Skipped]) -> _Listing:
     if not given:
         raise RequestError("A dataset's path is empty.")
-    # Not resolved: a link's own name is the one that its user knows.
-    path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+    tree, path = _locate(given)
     before = len(skipped)
-    if path.is_dir():
-        folders = {here: choose_shards(files, path, skipped) for here, files in walk(path, skipped)}
-        listing = _Listing(path, folders)
-    elif path.exists():
-        name = naming.printable(naming.bare_name(path.name))
-        listing = _Listing(path.parent, {path.parent: [named_file(path, path.parent)]}, name)
+    if tree.is_dir(path):
+        walked = walk(tree, path, skipped)
+        folders = {here: choose_shards(tree, files, path, skipped) for here, files in walked}
+        listing = _Listing(tree, path, folders)
+    elif tree.exists(path):
+        name, shard = naming.bare_name(path.name), named_file(tree, path, path.parent)
+        listing = _Listing(tree, path.parent, {path.parent: [shard]}, naming.printable(name))
     elif match := _ABBREVIATED.fullmatch(path.name):
         listing = _list_abbreviated(
-            path.parent, match["stem"], int(match["total"]), match["suffix"]
+            tree, path.parent, match["stem"], int(match["total"]), match["suffix"]
         )
     elif glob.has_magic(given):
-        listing = _list_glob(path, skipped)
+        listing = _list_glob(tree, path, skipped)
     else:
         raise NotFoundError(f"{given} does not exist.", "no_shards")
     if not any(listing.folders.values()):
@@ -109,33 +152,45 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
     return listing
 
 
-def _list_abbreviated(folder: Path, stem: str, total: int, suffix: str) -> _Listing:
-    shards = [
-        named_file(path, folder)
-        for path in folder.glob(f"{glob.escape(stem)}*-of-*")
-        if (member := naming.numbered(path.name))
+def _locate(given: str) -> tuple[Tree, Path]:
+    if url := split_url(given):
+        if glob.has_magic(url[0]) or ".." in Path(url[1]).parts:
+            raise RequestError(f"{given} must spell out its bucket, and hold no '..'.")
+        tree = BucketTree(url[0])
+        return tree, tree.root / url[1]
+    # Not resolved: a link's own name is the one that its user knows.
+    return Tree(), Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+
+
+def _list_abbreviated(tree: Tree, folder: Path, stem: str, total: int, suffix: str) -> _Listing:
+    paths = [
+        folder / name
+        for name in tree.names(folder)
+        if (member := naming.numbered(name))
         and member[0][:2] == (stem, total)
         and (member[0].suffix == suffix or (not suffix and _is_shard_suffix(member[0].suffix)))
     ]
-    return _Listing(folder, {folder: shards}, naming.printable(naming.bare_name(stem)))
+    shards = tree.map(lambda path: named_file(tree, path, folder), paths)
+    return _Listing(tree, folder, {folder: shards}, naming.printable(naming.bare_name(stem)))
 
 
 def _is_shard_suffix(suffix: str) -> bool:
     return naming.bare_name(f"x{suffix}") == "x"
 
 
-def _list_glob(pattern: Path, skipped: list[Skipped]) -> _Listing:
+def _list_glob(tree: Tree, pattern: Path, skipped: list[Skipped]) -> _Listing:
     root = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
     files: dict[Path, set[Path]] = defaultdict(set)
-    for path in map(Path, sorted(glob.iglob(str(pattern), recursive=True))):  # noqa: PTH207
+    for path in sorted(tree.glob(pattern), key=str):
         inner = path.relative_to(root).parts
-        if not path.is_dir():
+        if tree.version(path) or not tree.is_dir(path):
             if not any(part.startswith("_") for part in inner[:-1]):
                 files[path.parent].add(path)
         elif not any(part.startswith("_") for part in inner):
-            for folder, paths in walk(path, []):
+            for folder, paths in walk(tree, path, []):
                 files[folder].update(paths)
-    return _Listing(root, {f: choose_shards(paths, root, skipped) for f, paths in files.items()})
+    folders = {f: choose_shards(tree, paths, root, skipped) for f, paths in files.items()}
+    return _Listing(tree, root, folders)
 
 
 def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
@@ -143,10 +198,10 @@ def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
     return natsorted(by_path, key=lambda shard: shard.path.parts)
 
 
-def _by_folder(listing: _Listing) -> list[Found]:
+def _by_folder(listing: _Listing, sidecars: dict[Path, list[Version]]) -> list[Found]:
     datasets = []
     for folder, shards in listing.folders.items():
-        declared = _declared_splits(folder) if shards else []
+        declared = _declared_splits(sidecars[folder]) if shards else []
         groups: dict[naming.Group, list[ShardFile]] = defaultdict(list)
         for shard in _in_order(shards):
             groups[naming.group_of(shard.path.name, declared)].append(shard)
@@ -166,11 +221,11 @@ def _joined(name: str, shards: list[ShardFile]) -> Found:
     return Found(name, name, shards, warnings)
 
 
-def _declared_splits(folder: Path) -> list[str]:
+def _declared_splits(sidecars: Iterable[Version]) -> list[str]:
     """Those that a TFDS folder or our own writer lists, which may have any names."""
     names = []
-    for sidecar in ("dataset_info.json", "shardserve.json"):
+    for sidecar in (file for file in sidecars if file.path.name in _SPLIT_SIDECARS):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            splits = json.loads((folder / sidecar).read_bytes())["splits"]
+            splits = json.loads(sidecar.read())["splits"]
             names += [str(split["name"]) for split in splits if split["name"]]
     return names

@@ -1,16 +1,18 @@
 """Sorting a folder's files into shards and the rest."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content, sniff
-from shardserve_client.errors import DataError
 
+from . import published
 from .naming import is_named_like_a_shard, printable
+from .objects import StoredObject
+from .trees import Tree, Version
 
 _SIDECARS = re.compile(
     r"\.(idx|index|tfindex|spec|json|pbtxt|crc|md5|sha\d+|dvc|md|rst|pdf|html?|ya?ml|toml|lock)$"
@@ -30,10 +32,16 @@ _SEARCH_BYTES = 1 << 16
 @dataclass(frozen=True)
 class ShardFile:
     path: Path
+    """For an object, this only names it."""
     label: str
     """What users are shown: its path from the folder that was given."""
     size: int
     is_empty: bool
+    stamp: str = ""
+    """Its version when it was found."""
+    remote: StoredObject | None = None
+    published: Version | None = field(default=None, compare=False)
+    """Its index, if one lies beside it."""
 
 
 @dataclass(frozen=True)
@@ -42,25 +50,22 @@ class Skipped:
     reason: str
 
 
-def walk(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, list[Path]]]:
+def walk(tree: Tree, root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder and its files. Links are followed, but no folder is entered twice."""
-
-    def refuse(error: OSError) -> None:
-        raise DataError(f"Cannot list {error.filename}: {error.strerror}.", "unreadable")
-
     seen = set()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        if (real := here.resolve()) in seen:
+    for here, subfolders, names in tree.walk(root):
+        if (real := tree.identity(here)[0]) in seen:
             skipped.append(Skipped(label_of(here, root), "a second way into a folder"))
             subfolders.clear()
             continue
         seen.add(real)
         left = {name for name in subfolders if _is_hidden(name) or name == "lost+found"}
         skipped += [
-            Skipped(label_of(here / name, root), "a hidden folder") for name in sorted(left)
+            Skipped(label_of(here / name, root), "a hidden folder")
+            for name in sorted(left - {published.FOLDER})
         ]
-        subfolders[:] = sorted(set(subfolders) - left, key=lambda n: ((here / n).is_symlink(), n))
+        entered = set(subfolders) - left
+        subfolders[:] = sorted(entered, key=lambda name: (tree.identity(here / name)[1], name))
         yield here, [here / name for name in names]
 
 
@@ -68,19 +73,24 @@ def label_of(path: Path, root: Path) -> str:
     return printable(path.relative_to(root).as_posix())
 
 
-def named_file(path: Path, root: Path) -> ShardFile:
+def named_file(tree: Tree, path: Path, root: Path) -> ShardFile:
     """A file that the user named is a shard, or else damage."""
-    return _shard_file(path, root, _content(path))
+    return _shard_file(tree, path, root, _content(tree, path))
 
 
-def choose_shards(paths: Iterable[Path], root: Path, skipped: list[Skipped]) -> list[ShardFile]:
+def choose_shards(
+    tree: Tree, paths: Iterable[Path], root: Path, skipped: list[Skipped]
+) -> list[ShardFile]:
     """The shards among one folder's files, with those that ought to be shards and are not."""
-    contents: dict[Path, Content | None] = {}
+    candidates = []
     for path in sorted(paths):
         if reason := _reason_by_name(path.name):
             skipped.append(Skipped(label_of(path, root), reason))
         else:
-            contents[path] = _content(path)
+            candidates.append(path)
+    for path in candidates[:1]:  # Lists the published indexes once, rather than on each thread.
+        _published(tree, tree.version(path))
+    contents = dict(zip(candidates, tree.map(partial(_content, tree), candidates), strict=True))
 
     sound = [path for path, found in contents.items() if found and found.is_shard]
     filled = [path for path in sound if (found := contents[path]) and not found.is_empty]
@@ -90,8 +100,8 @@ def choose_shards(paths: Iterable[Path], root: Path, skipped: list[Skipped]) -> 
     for path, content in contents.items():
         if path not in data and _EVENTS.search(path.name):
             reason = "TensorBoard events"
-        elif path in data or _ought_to_be_a_shard(path, content, patterns):
-            shards.append(_shard_file(path, root, content))
+        elif path in data or _ought_to_be_a_shard(tree, path, content, patterns):
+            shards.append(_shard_file(tree, path, root, content))
             continue
         elif content is None or content.is_empty:
             reason = "empty" if content else "unreadable"
@@ -113,19 +123,27 @@ def _reason_by_name(name: str) -> str | None:
     return "a sidecar" if _SIDECARS.search(name) else None
 
 
-def _content(path: Path) -> Content | None:
+def _published(tree: Tree, found: Version | None) -> Version | None:
+    return found and tree.version(published.path_of(found.path, found.stamp))
+
+
+def _content(tree: Tree, path: Path) -> Content | None:
+    if (found := tree.version(path)) is None:
+        return None
+    if found.remote and _published(tree, found):
+        return Content("none", is_shard=True)  # Its index says how it is compressed.
     try:
-        if not path.is_file():  # Opening a pipe would hang.
-            return None
-        with path.open("rb") as file:
+        with tree.open(path) as file:
             return sniff(file)
     except OSError:
         return None
 
 
-def _shard_file(path: Path, root: Path, content: Content | None) -> ShardFile:
-    size = path.stat().st_size if content else 0
-    return ShardFile(path, label_of(path, root), size, bool(content and content.is_empty))
+def _shard_file(tree: Tree, path: Path, root: Path, content: Content | None) -> ShardFile:
+    if not content or not (found := tree.version(path)):
+        return ShardFile(path, label_of(path, root), 0, False)
+    label, index = label_of(path, root), _published(tree, found)
+    return ShardFile(path, label, found.size, content.is_empty, found.stamp, found.remote, index)
 
 
 def _patterns(name: str) -> set[str]:
@@ -134,7 +152,9 @@ def _patterns(name: str) -> set[str]:
     return {re.sub(r"\d+", "0", name), *([f"*{suffix}"] if suffix else [])}
 
 
-def _ought_to_be_a_shard(path: Path, content: Content | None, patterns: set[str]) -> bool:
+def _ought_to_be_a_shard(
+    tree: Tree, path: Path, content: Content | None, patterns: set[str]
+) -> bool:
     """Skipping a shard whose first bytes are damaged would shorten the dataset in silence."""
     if re.sub(r"\d+", "0", path.name) in patterns:
         return True
@@ -144,5 +164,5 @@ def _ought_to_be_a_shard(path: Path, content: Content | None, patterns: set[str]
         return True
     if content is None or content.looks_like or content.is_empty:
         return False
-    with path.open("rb") as file:
+    with tree.open(path) as file:
         return find_header(file.read(_SEARCH_BYTES)) >= 0

@@ -1,6 +1,7 @@
 """Getting one shard's index: from the cache, or by reading the shard through."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from shardserve.formats.compression import Compression, InflateError, inflate
+from shardserve.formats.compression import Compression, InflateError
 from shardserve.formats.framing import ENTRY
 from shardserve.formats.scanner import new_scanner
 from shardserve.formats.shard import Damage, scan_shard
@@ -19,9 +20,16 @@ from shardserve.formats.sniff import sniff
 from shardserve.formats.tally import Tally
 from shardserve_client.errors import DataError
 
+from .buckets import Patience
 from .cache import Cache, Slot, stamp_of
 from .files import ShardFile
 from .index import IndexWriter, Summary, load_index
+from .streaming import Unsound, contents, in_ranges, scan_stream
+
+_COPY_TIME = 10**18
+"""Every inflated copy is given this time, so a write shows, and its index is the same anywhere."""
+
+logger = logging.getLogger("shardserve")
 
 
 class Cancelled(Exception):
@@ -39,7 +47,15 @@ class Shard:
     @property
     def data(self) -> Path:
         """The file that the index's offsets point into."""
+        if self.file.remote:
+            return self.slot.mirror
         return self.slot.inflated if self.summary.inflated_stamp else self.file.path
+
+    @property
+    def size(self) -> int:
+        """That of `data`."""
+        stamp = self.summary.inflated_stamp
+        return int(stamp.partition(":")[0]) if stamp else self.file.size
 
 
 @dataclass(frozen=True)
@@ -49,22 +65,71 @@ class Indexer:
     cancelled: threading.Event
     report: Callable[[int], None]
     """Told how many of the file's bytes are done."""
+    keeps: bool = False
+    """Whether what is read from a store stays in the cache, as far as there is room."""
 
     def run(self, force: bool = False) -> tuple[Shard, Tally]:
+        file = self.file
         try:
-            if self.file.path.exists() and not self.file.path.is_file():
-                raise DataError(f"{self.file.label} is not a regular file.", "unreadable")
-            slot = self.cache.slot(self.file.path)
-            found = None if force else _load(slot)
+            if not file.remote and file.path.exists() and not file.path.is_file():
+                raise DataError(f"{file.label} is not a regular file.", "unreadable")
+            slot = self.cache.slot(file.path, file.stamp if file.remote else None)
+            found = None if force else self._load(slot)
             if found is None:
                 with self._locked(slot):
-                    found = (None if force else _load(slot)) or self._build(slot)
+                    found = None if force else self._load(slot) or self._adopt(slot)
+                    found = found or self._build(slot)
         except OSError as error:
             raise DataError(
                 f"Cannot read {self.file.label}: {error.strerror}.", "unreadable"
             ) from error
         self.report(self.file.size)
         return Shard(self.file, slot, found[0]), found[1]
+
+    def install(self, index: bytes) -> bool:
+        """Take an index that was built elsewhere. False if it is damaged."""
+        slot = self.cache.slot(self.file.path, self.file.stamp)
+        with self._locked(slot):
+            return self._install(slot, index) is not None
+
+    def _install(self, slot: Slot, index: bytes) -> tuple[Summary, Tally] | None:
+        with self.cache.writing():
+            self.cache.clear(slot)
+            with self.cache.create(slot.index) as out:
+                out.write(index)
+            if (found := load_index(slot.index)) is None:
+                slot.index.unlink()
+        return found
+
+    def _load(self, slot: Slot) -> tuple[Summary, Tally] | None:
+        found = load_index(slot.index)
+        if found is None or not self._has_copy(slot, found[0]):
+            return None
+        for path in (slot.index, slot.inflated):  # Eviction goes by the time of last use.
+            with contextlib.suppress(OSError):
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+        return found
+
+    def _has_copy(self, slot: Slot, summary: Summary) -> bool:
+        """Whether the inflated copy is there, if the shard needs one."""
+        if self.file.remote or not summary.inflated_stamp:
+            return True
+        with contextlib.suppress(OSError):
+            return _copy_stamp(slot.inflated) == summary.inflated_stamp
+        return False
+
+    def _adopt(self, slot: Slot) -> tuple[Summary, Tally] | None:
+        """An index that is published, or that lacks only its inflated copy."""
+        found, published = load_index(slot.index), self.file.published
+        if found is None and published and slot.stamp == self.file.stamp:
+            with contextlib.suppress(OSError, DataError):
+                found = self._install(slot, published.read())
+            if found is None:
+                logger.warning("The published index of %s cannot be used.", self.file.label)
+        if found and not self._has_copy(slot, found[0]):
+            with self.file.path.open("rb") as file:
+                self._copy(file, found[0].compression, slot.inflated)
+        return found if found and self._has_copy(slot, found[0]) else None
 
     @contextlib.contextmanager
     def _locked(self, slot: Slot) -> Iterator[None]:
@@ -86,15 +151,24 @@ class Indexer:
         with self.cache.writing():
             self.cache.clear(slot)
         with contextlib.ExitStack() as stack:
-            data: BinaryIO = stack.enter_context(self.file.path.open("rb"))
+            remote = self.file.remote
+            data: BinaryIO = stack.enter_context(
+                remote.open(Patience(cancelled=self.cancelled), in_full=True)
+                if remote
+                else self.file.path.open("rb")
+            )
             content = sniff(data)
             stamp = fault = None
             if content.looks_like:
                 fault = f"this is not a TFRecord file; it looks like {content.looks_like}"
-            elif content.compression != "none":
-                fault = self._inflate(data, content.compression, slot.inflated)
+            elif remote or content.compression != "none":
+                if remote:
+                    with contextlib.suppress(Unsound, InflateError):
+                        return self._stream(data, content.compression, slot)
+                    stack.callback(self._discard, slot.inflated)
+                fault = self._copy(data, content.compression, slot.inflated)
                 data = stack.enter_context(slot.inflated.open("rb"))
-                stamp = _copy_stamp(slot.inflated)
+                stamp = None if content.compression == "none" else _copy_stamp(slot.inflated)
             out = stack.enter_context(self.cache.create(slot.index))
             for examples_only in (False, True):
                 out.truncate(out.seek(0))
@@ -108,21 +182,56 @@ class Indexer:
                 end = 0 if content.looks_like else os.fstat(data.fileno()).st_size
                 lost = self.file.size if content.looks_like else 0
                 writer.add_damage(Damage(summary.records + summary.damage_count, end, lost, fault))
-            if stamp_of(self.file.path) != slot.stamp:
+            if not remote and stamp_of(self.file.path) != slot.stamp:
                 raise DataError(f"{self.file.label} changed while it was being indexed.", "changed")
             with self.cache.writing():
                 writer.finish(tally)
         return summary, tally
 
-    def _inflate(self, file: BinaryIO, compression: Compression, copy: Path) -> str | None:
-        """Inflate as much as possible, and say what went wrong, if anything did."""
+    def _stream(
+        self, file: BinaryIO, compression: Compression, slot: Slot
+    ) -> tuple[Summary, Tally]:
+        """Index a sound object as it arrives, however large it is."""
+        size = 0
+
+        def pieces() -> Iterator[bytes]:
+            nonlocal size
+            for offset, piece in in_ranges(contents(file, compression)):
+                self._check_cancelled()
+                if self.keeps:
+                    self.cache.keep(slot.mirror, offset, piece, evicts=False)
+                size += len(piece)
+                self.report(file.tell())
+                yield piece
+
+        summary, scanner = Summary(compression), new_scanner(False)
+        with self.cache.writing(), self.cache.create(slot.index) as out:
+            writer = IndexWriter(out, summary)
+            for entries in scan_stream(pieces(), scanner):
+                writer.add_entries(entries)
+            tally = scanner.tally()
+            if tally.kind != "bytes" and tally.malformed:
+                raise Unsound
+            summary.inflated_stamp = None if compression == "none" else f"{size}:{_COPY_TIME}"
+            writer.finish(tally)
+        return summary, tally
+
+    def _discard(self, copy: Path) -> None:
+        with contextlib.suppress(OSError):
+            self.cache.release(copy.stat().st_size)
+            copy.unlink()
+
+    def _copy(self, file: BinaryIO, compression: Compression, copy: Path) -> str | None:
+        """Copy or inflate as much as possible, and say what went wrong, if anything did."""
+        verb = "Stepping round the damage in" if compression == "none" else "Inflating"
+        self._discard(copy)
         fault, size = None, 0
         try:
             with self.cache.create(copy) as out:
                 try:
-                    for piece in inflate(file, compression):
+                    for piece in contents(file, compression):
                         self._check_cancelled()
-                        self.cache.reserve(len(piece), size, f"Inflating {self.file.label}")
+                        self.cache.reserve(len(piece), size, f"{verb} {self.file.label}")
                         size += len(piece)
                         with self.cache.writing():
                             out.write(piece)
@@ -132,6 +241,8 @@ class Indexer:
         except BaseException:
             self.cache.release(size)
             raise
+        with contextlib.suppress(OSError):
+            os.utime(copy, ns=(time.time_ns(), _COPY_TIME))
         return fault
 
     def _scan(self, data: BinaryIO, writer: IndexWriter, examples_only: bool) -> Tally:
@@ -150,16 +261,3 @@ class Indexer:
 def _copy_stamp(copy: Path) -> str:
     status = copy.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def _load(slot: Slot) -> tuple[Summary, Tally] | None:
-    found = load_index(slot.index)
-    if found and found[0].inflated_stamp:
-        try:
-            if _copy_stamp(slot.inflated) != found[0].inflated_stamp:
-                return None
-        except OSError:
-            return None
-        with contextlib.suppress(OSError):  # Eviction goes by the time of last use.
-            os.utime(slot.inflated, ns=(time.time_ns(), slot.inflated.stat().st_mtime_ns))
-    return found

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +27,8 @@ from shardserve_client.errors import (
 )
 from shardserve_client.source import describe_place
 
-from .cache import stamp_of
+from .cache import Cache, stamp_of
+from .fetcher import Fetcher
 from .indexer import Shard
 
 MAX_BATCH_BYTES = 2 << 30
@@ -41,6 +43,9 @@ class Place(NamedTuple):
     length: int
     checksum: int
 
+    def holds(self, record: bytes) -> bool:
+        return len(record) == self.length and checksum(record) == self.checksum
+
     def __str__(self) -> str:
         return describe_place(self.shard.file.label, self.record, self.offset)
 
@@ -51,14 +56,20 @@ class Reader:
     `repair` is called with a shard whose cached files have gone bad.
     """
 
-    def __init__(self, shards: Sequence[Shard], repair: Callable[[Shard], None]) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], repair: Callable[[Shard], None], cache: Cache
+    ) -> None:
         self._shards = shards
         self._repair = repair
         self._starts = [0, *accumulate(shard.summary.records for shard in shards)]
-        self.handle = None
-        if native.enabled:
-            files = [(bytes(s.data), bytes(s.slot.index), s.summary.records) for s in shards]
-            self.handle = native.kernels.open_shards(tuple(files), _max_maps())
+        self.last_read = time.monotonic()
+        is_remote = any(shard.file.remote for shard in shards)
+        self.fetcher = Fetcher(shards, self._starts, cache) if is_remote else None
+        self.handle = self._open() if native.enabled else None
+
+    def _open(self) -> "native.kernels.Handle":
+        files = [(bytes(s.data), bytes(s.slot.index), s.summary.records) for s in self._shards]
+        return native.kernels.open_shards(tuple(files), _max_maps())
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -77,15 +88,32 @@ class Reader:
 
     def record(self, index: int) -> bytes:
         place = self.place(index)
+        shard, start = place.shard, place.offset + HEADER_SIZE
         for _ in range(2):  # A disk or a network mount may get it right the second time.
-            record = _read_at(place.shard.data, place.offset + HEADER_SIZE, place.length)
-            if len(record) == place.length and checksum(record) == place.checksum:
+            if place.holds(record := _read_at(shard.data, start, place.length)):
                 return record
-        raise self._failure(place.shard, str(place))
+            if self.fetcher and shard.file.remote:
+                self.fetcher.fetch(np.array([index]))
+        if self.fetcher and shard.file.remote:
+            self.fetcher.forget(shard, (start, start + place.length))
+            if place.holds(record := self.fetcher.read(shard, start, start + place.length)):
+                return record
+        raise self._failure(shard, str(place))
+
+    def mend_mirrors(self, indices: NDArray[np.int64]) -> None:
+        """Fetch again those of the records that were evicted at once, or harmed in the cache."""
+        assert self.fetcher is not None
+        if self.fetcher.has_new_files() and self.handle is not None:
+            self.handle = self._open()
+        for place in map(self.place, indices.tolist()):
+            shard, start = place.shard, place.offset + HEADER_SIZE
+            if shard.file.remote and not place.holds(_read_at(shard.data, start, place.length)):
+                self.fetcher.forget(shard, (start, start + place.length))
+        self.fetcher.fetch(indices)
 
     def _failure(self, shard: Shard, where: str) -> ShardserveError:
         try:
-            changed = stamp_of(shard.file.path) != shard.slot.stamp
+            changed = not shard.file.remote and stamp_of(shard.file.path) != shard.slot.stamp
         except OSError as error:
             return DataError(f"{where}: the file cannot be read ({error.strerror}).", "changed")
         if changed:
@@ -112,6 +140,9 @@ class ColumnReader:
 
     def read(self, indices: NDArray[np.int64]) -> list[Column]:
         self._refuse_beyond_limit(self._fixed_bytes * len(indices), len(indices))
+        self._reader.last_read = time.monotonic()
+        if self._reader.fetcher and (columns := self._read_mirrors(indices)) is not None:
+            return columns
         if self._reader.handle is not None:
             for _ in range(2):
                 result = self.read_natively(indices)
@@ -120,6 +151,21 @@ class ColumnReader:
                 # The reference words the error. If it finds none, the fault was a passing one.
                 self.read_with_protobuf(indices[result : result + 1])
         return self.read_with_protobuf(indices)
+
+    def _read_mirrors(self, indices: NDArray[np.int64]) -> list[Column] | None:
+        """Reading comes first, and finds out what is missing: held data costs nothing extra."""
+        reader, fetcher = self._reader, self._reader.fetcher
+        assert fetcher is not None
+        if reader.handle is not None and not isinstance(result := self.read_natively(indices), int):
+            fetcher.cache.hits += 1
+            return result
+        fetcher.cache.misses += 1
+        fetcher.fetch(indices)
+        if reader.handle is not None:
+            if not isinstance(result := self.read_natively(indices), int):
+                return result
+            reader.mend_mirrors(indices)
+        return None
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | int:
         """The columns, or the first row at fault."""
@@ -165,7 +211,7 @@ def _read_at(path: Path, offset: int, size: int) -> bytes:
         return b""
 
 
-@cache
+@lru_cache
 def _max_maps() -> int:
     """Three quarters of what the kernel allows a process: the allocator needs some too."""
     limit = 65_530

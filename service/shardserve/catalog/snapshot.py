@@ -1,8 +1,10 @@
 """A dataset as it was when indexed. It never changes."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardserve.formats.columns import Request
 from shardserve.formats.shard import Damage
@@ -12,11 +14,14 @@ from shardserve_client.schema import Schema, find_feature
 from shardserve_client.source import Description, describe_place
 from shardserve_client.specs import Spec, bind
 
+from .cache import Cache, digest
 from .discovery import Found
 from .indexer import Shard
 from .reader import ColumnReader, Reader
 from .schema import Contents, StoredKey, infer_schema
 from .sidecars import refine
+
+_MAX_SIDECAR_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +88,10 @@ def take_snapshot(
     preset: Mapping[str, Spec],
     skips_damage: bool,
     repair: Callable[[Shard], None],
+    cache: Cache,
 ) -> Snapshot:
     schema, keys, schema_warnings = infer_schema(contents, family)
-    schema, hinted, sidecar_warnings = refine([s.file.path for s in contents.shards], schema)
+    schema, hinted, sidecar_warnings = _refine(found, schema, cache)
     for name, spec in preset.items():
         try:
             bind(name, spec, schema)
@@ -101,10 +107,28 @@ def take_snapshot(
         preset=preset or hinted,
         keys=keys,
         shards=shards,
-        reader=Reader(shards, repair),
+        reader=Reader(shards, repair, cache),
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
     )
+
+
+def _refine(
+    found: Found, schema: Schema, cache: Cache
+) -> tuple[Schema, dict[str, Spec], list[str]]:
+    """The sidecars of objects are read from passing copies, laid out as they are in the store."""
+    if not any(file.remote for file in found.shards):
+        return refine([file.path for file in found.shards], schema)
+    with cache.writing(), tempfile.TemporaryDirectory(dir=cache.folder) as scratch:
+
+        def local(path: Path) -> Path:
+            return Path(scratch, digest(bytes(path.parent)), path.name)
+
+        for sidecar in found.sidecars:
+            if sidecar.remote and sidecar.size <= _MAX_SIDECAR_BYTES:
+                local(sidecar.path).parent.mkdir(exist_ok=True)
+                local(sidecar.path).write_bytes(sidecar.read())
+        return refine([local(f.path) if f.remote else f.path for f in found.shards], schema)
 
 
 def _identical(shards: Sequence[Shard]) -> list[str]:

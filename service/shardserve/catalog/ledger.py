@@ -1,0 +1,193 @@
+"""Mirrors of objects, and the ledger that keeps them within a budget.
+
+A mirror is a sparse file as long as its object, holding only the ranges that have been fetched,
+so the kernels read it as they would the shard. Evicting a range punches a hole. The ledger, which
+all processes share, lists the ranges. It is only advice: every record that is read is checked
+against the index, and a hole fails that check.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Range = tuple[int, int]
+
+FORMAT_VERSION = 1
+MAX_RANGE_BYTES = 1 << 20
+
+_SCHEMA = """
+PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE;
+CREATE TABLE IF NOT EXISTS ranges (
+    mirror TEXT, start INTEGER, stop INTEGER, used INTEGER, PRIMARY KEY (mirror, start)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_use ON ranges (used);
+CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, held INTEGER, evicted_through INTEGER);
+INSERT OR IGNORE INTO totals VALUES (0, 0, 0);
+"""
+_OVERLAPS = f"mirror = ?1 AND start > ?2 - {MAX_RANGE_BYTES} AND start < ?3 AND stop > ?2"
+_PUNCH_HOLE_KEEPING_SIZE = 3
+
+_fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Excludes threads and processes alike. Unlike FileLock, it wakes at once."""
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def ensure_mirror(path: Path, size: int) -> int:
+    """Make the file if it is missing or short, and give its inode."""
+    with contextlib.suppress(FileNotFoundError):
+        if (status := path.stat()).st_size == size:
+            return status.st_ino
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.truncate(size)
+        return os.fstat(file.fileno()).st_ino
+
+
+class Ledger:
+    def __init__(self, cache: Path) -> None:
+        self.folder = cache / f"objects-v{FORMAT_VERSION}"
+        self._path = self.folder / "ledger"
+        self._connections: dict[int, tuple[int, sqlite3.Connection]] = {}
+
+    def totals(self) -> tuple[int, int]:
+        """The bytes held; and a time, such that every range used since then is still held."""
+        return self._run(_totals) if self.folder.exists() else (0, 0)
+
+    def missing(self, wanted: Mapping[Path, Iterable[Range]]) -> dict[Path, list[Range]]:
+        """The parts of the ranges that are not held. The rest count as just used."""
+
+        def work(db: sqlite3.Connection) -> dict[Path, list[Range]]:
+            gaps, now = {}, time.time_ns()
+            for mirror, ranges in wanted.items():
+                rows = [(mirror.name, *span, now) for span in ranges]
+                db.executemany(f"UPDATE ranges SET used = ?4 WHERE {_OVERLAPS}", rows)
+                gaps[mirror] = [gap for row in rows for gap in _gaps(db, *row[:3])]
+            return {mirror: ranges for mirror, ranges in gaps.items() if ranges}
+
+        return self._run(work)
+
+    def add(
+        self, mirror: Path, start: int, data: bytes, limit: Callable[[int], int], evicts: bool
+    ) -> bool:
+        """Whether there was room. `limit` is told the bytes held, and says how many may be."""
+
+        def work(db: sqlite3.Connection) -> bool:
+            gaps, held = _gaps(db, mirror.name, start, start + len(data)), _totals(db)[0]
+            size = sum(stop - first for first, stop in gaps)
+            if (room := limit(held) - size) < (0 if evicts else held):
+                return False
+            self._shrink(db, room)
+            db.commit()  # The holes are there, even if the write fails.
+            with os.fdopen(os.open(mirror, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                for first, stop in gaps:
+                    file.seek(first)
+                    file.write(memoryview(data)[first - start : stop - start])
+            rows = [(mirror.name, *gap, time.time_ns()) for gap in gaps]
+            db.executemany("INSERT INTO ranges VALUES (?, ?, ?, ?)", rows)
+            db.execute("UPDATE totals SET held = held + ?", (size,))
+            return True
+
+        return self._run(work)
+
+    def forget(self, mirror: Path, span: Range) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            query = f"SELECT mirror, start, stop FROM ranges WHERE {_OVERLAPS}"
+            for row in db.execute(query, (mirror.name, *span)).fetchall():
+                self._evict(db, *row)
+
+        self._run(work)
+
+    def shrink(self, size: int, unused_since: int = 0) -> None:
+        """Evict down to `size` bytes, and whatever has not been used since that time."""
+        if self.folder.exists():
+            self._run(lambda db: self._shrink(db, size, unused_since))
+
+    def _shrink(self, db: sqlite3.Connection, size: int, unused_since: int = 0) -> None:
+        while row := db.execute("SELECT * FROM ranges ORDER BY used LIMIT 1").fetchone():
+            if _totals(db)[0] <= size and row[3] >= unused_since:
+                return
+            self._evict(db, *row[:3])
+            db.execute("UPDATE totals SET evicted_through = ?", row[3:])
+
+    def _evict(self, db: sqlite3.Connection, name: str, start: int, stop: int) -> None:
+        if not _punch(self.folder / name, start, stop):
+            _empty(self.folder / name)
+            start, stop = 0, 1 << 62
+        where, span = "WHERE mirror = ? AND start >= ? AND start < ?", (name, start, stop)
+        freed = f"SELECT COALESCE(SUM(stop - start), 0) FROM ranges {where}"
+        db.execute(f"UPDATE totals SET held = held - ({freed})", span)
+        db.execute(f"DELETE FROM ranges {where}", span)
+
+    def _run(self, work: Callable[[sqlite3.Connection], T], may_reset: bool = True) -> T:
+        with locked(self.folder / "lock"):
+            try:
+                with self._connect() as db:
+                    return work(db)
+            except sqlite3.DatabaseError as error:
+                self._connections.pop(os.getpid(), None)
+                if isinstance(error, sqlite3.OperationalError) or not may_reset:
+                    raise OSError(0, str(error)) from error
+                self._path.unlink(missing_ok=True)
+        return self._run(work, may_reset=False)
+
+    def _connect(self) -> sqlite3.Connection:
+        if not self._path.exists():
+            for mirror in self.folder.glob("*.mirror"):  # What they hold is not accounted for.
+                _empty(mirror)
+            self._path.touch()
+        inode, known = self._path.stat().st_ino, self._connections.get(os.getpid())
+        if known and known[0] == inode:
+            return known[1]
+        # SQLite's own locks do not survive a fork, and ours already excludes everyone else.
+        db = sqlite3.connect(f"{self._path.as_uri()}?nolock=1", uri=True, check_same_thread=False)
+        db.executescript(_SCHEMA)
+        self._connections[os.getpid()] = inode, db
+        return db
+
+
+def _totals(db: sqlite3.Connection) -> tuple[int, int]:
+    held, evicted_through = db.execute("SELECT held, evicted_through FROM totals").fetchone()
+    return held, evicted_through
+
+
+def _gaps(db: sqlite3.Connection, name: str, start: int, stop: int) -> list[Range]:
+    gaps, query = [], f"SELECT start, stop FROM ranges WHERE {_OVERLAPS} ORDER BY start"
+    for first, after in [*db.execute(query, (name, start, stop)), (stop, stop)]:
+        if first > start:
+            gaps.append((start, first))
+        start = after
+    return gaps
+
+
+def _punch(path: Path, start: int, stop: int) -> bool:
+    """False where the file system cannot."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        span = ctypes.c_int64(start), ctypes.c_int64(stop - start)
+        return bool(_fallocate and not _fallocate(file.fileno(), _PUNCH_HOLE_KEEPING_SIZE, *span))
+    return True
+
+
+def _empty(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.truncate(0)
+        file.truncate(size)

@@ -1,0 +1,145 @@
+"""What discovery asks of a file system, answered from the disk or from a bucket's listings."""
+
+import contextlib
+import fnmatch
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from shardserve_client.errors import DataError
+
+from .buckets import Patience, bucket_at
+from .cache import stamp_of
+from .objects import StoredObject, in_background, results_of
+
+T = TypeVar("T")
+
+Folder = tuple[Path, list[str], list[str]]
+"""As `os.walk` gives: removing a subfolder's name keeps the walk out of it."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """A file or an object, as it was when found."""
+
+    path: Path
+    size: int
+    stamp: str
+    remote: StoredObject | None = None
+
+    def read(self) -> bytes:
+        return self.remote.read(0, self.size, Patience()) if self.remote else self.path.read_bytes()
+
+
+class Tree:
+    """The local file system."""
+
+    def is_dir(self, path: Path) -> bool:
+        return path.is_dir()
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def version(self, path: Path) -> Version | None:
+        """None unless it is a regular file: opening a pipe would hang."""
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                return Version(path, path.stat().st_size, stamp_of(path))
+        return None
+
+    def open(self, path: Path) -> BinaryIO:
+        return path.open("rb")
+
+    def identity(self, folder: Path) -> tuple[Path, bool]:
+        """Where a folder really is, and whether this way to it is a link."""
+        return folder.resolve(), folder.is_symlink()
+
+    def names(self, folder: Path) -> list[str]:
+        with contextlib.suppress(OSError):
+            return [path.name for path in folder.iterdir()]
+        return []
+
+    def walk(self, root: Path) -> Iterator[Folder]:
+        def refuse(error: OSError) -> None:
+            raise DataError(f"Cannot list {error.filename}: {error.strerror}.", "unreadable")
+
+        for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+            yield Path(folder), subfolders, names
+
+    def glob(self, pattern: Path) -> Iterable[Path]:
+        return map(Path, glob.iglob(str(pattern), recursive=True))  # noqa: PTH207
+
+    def map(self, work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+        return [work(path) for path in paths]
+
+
+class BucketTree(Tree):
+    """`s3://bucket/key` goes by the path `/s3:/bucket/key`, which is never opened."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.root = Path("/", url)
+        self._listings: dict[Path, tuple[list[str], dict[str, StoredObject]]] = {}
+
+    def is_dir(self, path: Path) -> bool:
+        return any(self._list(path)) or path == self.root
+
+    def exists(self, path: Path) -> bool:
+        return self.version(path) is not None
+
+    def version(self, path: Path) -> Version | None:
+        found = self._list(path.parent)[1].get(path.name)
+        return Version(path, found.size, found.stamp, found) if found else None
+
+    def open(self, path: Path) -> BinaryIO:
+        return self._list(path.parent)[1][path.name].open(Patience(5))
+
+    def identity(self, folder: Path) -> tuple[Path, bool]:
+        return folder, False
+
+    def names(self, folder: Path) -> list[str]:
+        subfolders, objects = self._list(folder)
+        return [*subfolders, *objects]
+
+    def walk(self, root: Path) -> Iterator[Folder]:
+        subfolders, objects = self._list(root)
+        yield root, (chosen := list(subfolders)), list(objects)
+        self.map(self._list, [root / name for name in chosen])
+        for name in chosen:
+            yield from self.walk(root / name)
+
+    def glob(self, pattern: Path) -> Iterable[Path]:
+        base = next(p for p in pattern.parents if not glob.has_magic(str(p)))
+        return set(self._match(base, pattern.relative_to(base).parts))
+
+    def map(self, work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+        return results_of([in_background("discover", partial(work, path)) for path in paths])
+
+    def _match(self, folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
+        if not parts:
+            yield folder
+            return
+        part, rest = parts[0], parts[1:]
+        if part == "**":
+            yield from self._match(folder, rest)
+        names = self._list(folder)[0] if rest or part == "**" else self.names(folder)
+        for name in fnmatch.filter(names, part):
+            if part.startswith(".") or not name.startswith("."):
+                yield from self._match(folder / name, parts if part == "**" else rest)
+
+    def _list(self, folder: Path) -> tuple[list[str], dict[str, StoredObject]]:
+        if folder not in self._listings:
+            prefix = "/".join(folder.relative_to(self.root).parts)
+            subfolders, found = bucket_at(self._url).list(prefix)
+            objects = {
+                Path(o["path"]).name: StoredObject(self._url, o["path"], o["size"], o["e_tag"])
+                for o in found
+                # Consoles mark a folder with an empty object of its name.
+                if o["path"] != prefix and (o["size"] or o["path"] not in subfolders)
+            }
+            self._listings[folder] = [Path(name).name for name in subfolders], objects
+        return self._listings[folder]
