@@ -17,7 +17,7 @@ from shardserve_client.errors import NotFoundError, RequestError, ShardserveErro
 from . import naming
 from .files import ShardFile, Skipped, choose_shards, named_file, walk
 from .objects import split_url
-from .trees import BucketTree, Tree, Version
+from .trees import DISK, BucketTree, Tree, Version
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
@@ -131,7 +131,7 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
     tree, path = _locate(given)
     before = len(skipped)
     if tree.is_dir(path):
-        walked = walk(tree, path, skipped)
+        walked = walk(path, skipped, tree)
         folders = {here: choose_shards(tree, files, path, skipped) for here, files in walked}
         listing = _Listing(tree, path, folders)
     elif tree.exists(path):
@@ -159,7 +159,7 @@ def _locate(given: str) -> tuple[Tree, Path]:
         tree = BucketTree(url[0])
         return tree, tree.root / url[1]
     # Not resolved: a link's own name is the one that its user knows.
-    return Tree(), Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+    return DISK, Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
 
 
 def _list_abbreviated(tree: Tree, folder: Path, stem: str, total: int, suffix: str) -> _Listing:
@@ -187,7 +187,7 @@ def _list_glob(tree: Tree, pattern: Path, skipped: list[Skipped]) -> _Listing:
             if not any(part.startswith("_") for part in inner[:-1]):
                 files[path.parent].add(path)
         elif not any(part.startswith("_") for part in inner):
-            for folder, paths in walk(tree, path, []):
+            for folder, paths in walk(path, [], tree):
                 files[folder].update(paths)
     folders = {f: choose_shards(tree, paths, root, skipped) for f, paths in files.items()}
     return _Listing(tree, root, folders)

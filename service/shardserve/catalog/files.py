@@ -12,7 +12,7 @@ from shardserve.formats.sniff import Content, sniff
 from . import published
 from .naming import is_named_like_a_shard, printable
 from .objects import StoredObject
-from .trees import Tree, Version
+from .trees import DISK, Tree, Version
 
 _SIDECARS = re.compile(
     r"\.(idx|index|tfindex|spec|json|pbtxt|crc|md5|sha\d+|dvc|md|rst|pdf|html?|ya?ml|toml|lock)$"
@@ -50,7 +50,9 @@ class Skipped:
     reason: str
 
 
-def walk(tree: Tree, root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, list[Path]]]:
+def walk(
+    root: Path, skipped: list[Skipped], tree: Tree = DISK
+) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder and its files. Links are followed, but no folder is entered twice."""
     seen = set()
     for here, subfolders, names in tree.walk(root):

@@ -33,6 +33,7 @@ CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, held INTEGER, evicted
 INSERT OR IGNORE INTO totals VALUES (0, 0, 0);
 """
 _OVERLAPS = f"mirror = ?1 AND start > ?2 - {MAX_RANGE_BYTES} AND start < ?3 AND stop > ?2"
+_EVERYTHING = (0, 1 << 62)
 _PUNCH_HOLE_KEEPING_SIZE = 3
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
@@ -116,26 +117,29 @@ class Ledger:
 
         self._run(work)
 
-    def shrink(self, size: int, unused_since: int = 0) -> None:
-        """Evict down to `size` bytes, and whatever has not been used since that time."""
-        if self.folder.exists():
-            self._run(lambda db: self._shrink(db, size, unused_since))
+    def remove(self, mirror: Path) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            _empty(mirror)  # Frees the disk even if some process has it mapped.
+            mirror.unlink(missing_ok=True)
+            _strike(db, mirror.name, *_EVERYTHING)
 
-    def _shrink(self, db: sqlite3.Connection, size: int, unused_since: int = 0) -> None:
-        while row := db.execute("SELECT * FROM ranges ORDER BY used LIMIT 1").fetchone():
-            if _totals(db)[0] <= size and row[3] >= unused_since:
-                return
+        self._run(work)
+
+    def shrink(self, size: int) -> None:
+        if self.folder.exists():
+            self._run(lambda db: self._shrink(db, size))
+
+    def _shrink(self, db: sqlite3.Connection, size: int) -> None:
+        oldest = "SELECT mirror, start, stop, used FROM ranges ORDER BY used LIMIT 1"
+        while _totals(db)[0] > size and (row := db.execute(oldest).fetchone()):
             self._evict(db, *row[:3])
             db.execute("UPDATE totals SET evicted_through = ?", row[3:])
 
     def _evict(self, db: sqlite3.Connection, name: str, start: int, stop: int) -> None:
         if not _punch(self.folder / name, start, stop):
             _empty(self.folder / name)
-            start, stop = 0, 1 << 62
-        where, span = "WHERE mirror = ? AND start >= ? AND start < ?", (name, start, stop)
-        freed = f"SELECT COALESCE(SUM(stop - start), 0) FROM ranges {where}"
-        db.execute(f"UPDATE totals SET held = held - ({freed})", span)
-        db.execute(f"DELETE FROM ranges {where}", span)
+            start, stop = _EVERYTHING
+        _strike(db, name, start, stop)
 
     def _run(self, work: Callable[[sqlite3.Connection], T], may_reset: bool = True) -> T:
         with locked(self.folder / "lock"):
@@ -167,6 +171,13 @@ class Ledger:
 def _totals(db: sqlite3.Connection) -> tuple[int, int]:
     held, evicted_through = db.execute("SELECT held, evicted_through FROM totals").fetchone()
     return held, evicted_through
+
+
+def _strike(db: sqlite3.Connection, name: str, start: int, stop: int) -> None:
+    where, span = "WHERE mirror = ? AND start >= ? AND start < ?", (name, start, stop)
+    freed = f"SELECT COALESCE(SUM(stop - start), 0) FROM ranges {where}"
+    db.execute(f"UPDATE totals SET held = held - ({freed})", span)
+    db.execute(f"DELETE FROM ranges {where}", span)
 
 
 def _gaps(db: sqlite3.Connection, name: str, start: int, stop: int) -> list[Range]:

@@ -77,6 +77,9 @@ class Tree:
         return [work(path) for path in paths]
 
 
+DISK = Tree()
+
+
 class BucketTree(Tree):
     """`s3://bucket/key` goes by the path `/s3:/bucket/key`, which is never opened."""
 

@@ -1,16 +1,20 @@
 """Commands that look at shards, with no server."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 from rich.filesize import decimal
+from typer import Option
 
 from shardserve.api.models import DatasetInfo, SchemaInfo
+from shardserve.catalog import portable
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import describe_damage
 from shardserve_client import display
 from shardserve_client.specs import choose_specs
 
 from . import console, options
+from .cache import cache
 from .head import head
 from .loading import indexed_catalog
 from .reporting import conclude, print_title, snapshots_of
@@ -77,11 +81,27 @@ def ls(catalog: Catalog, as_json: bool) -> None:
     _list(catalog, as_json)
 
 
-@_command()
-def index(catalog: Catalog, as_json: bool) -> None:
+def index(
+    paths: options.Paths = None,
+    as_json: options.AsJson = False,
+    config: options.Config = None,
+    cache_dir: options.CacheDir = None,
+    cache_size: options.CacheSize = None,
+    on_damage: options.OnDamage = None,
+    threads: options.Threads = None,
+    publish: Annotated[
+        bool, Option("--publish", help="Also write them beside the data, for other machines.")
+    ] = False,
+) -> None:
     """Index shards into the cache, so that a server is ready as soon as it starts."""
+    flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
+    catalog = indexed_catalog(config, False, paths=paths, threads=threads, **flags)
     _list(catalog, as_json)
     console.say(f"The indexes are in {catalog.cache.folder}.")
+    if publish:
+        written = portable.publish(s for snapshot in snapshots_of(catalog) for s in snapshot.shards)
+        console.say(f"Published the index of {console.counted(written, 'new or changed shard')}.")
+    conclude(catalog, True)
 
 
 @_command()
@@ -121,4 +141,4 @@ def verify(catalog: Catalog, as_json: bool) -> None:
             print(describe_damage(*damage))
 
 
-COMMANDS = (ls, index, count, schema, head, stats, verify)
+COMMANDS = (ls, index, count, schema, head, stats, verify, cache)

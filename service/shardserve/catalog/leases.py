@@ -1,0 +1,62 @@
+"""How a running server tells `shardserve cache prune` which shards it serves.
+
+A lease is a file of their paths. It counts while it is locked, so it ends with its process.
+"""
+
+import contextlib
+import fcntl
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from .cache import Cache
+
+FOLDER = "leases-v1"
+
+
+class Lease:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._held: tuple[Path, BinaryIO] | None = None
+        self._is_closed = False
+
+    def hold(self, shards: Iterable[Path]) -> None:
+        """These, in place of those held so far."""
+        if self._is_closed:
+            return
+        path = self._cache.folder / FOLDER / uuid.uuid4().hex
+        with self._cache.writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._cache.create(path) as file:
+                file.write(b"\0".join(bytes(shard.resolve()) for shard in shards))
+                lock = os.fdopen(os.dup(file.fileno()), "wb")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        self._release()
+        self._held = path, lock
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._release()
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            with contextlib.suppress(OSError), held[1]:
+                held[0].unlink()
+
+
+def leased_shards(cache: Path, clears: bool = False) -> set[Path]:
+    """`clears` removes the leases of processes that have died."""
+    shards: set[Path] = set()
+    for path in (cache / FOLDER).glob("*"):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                shards.update(Path(os.fsdecode(name)) for name in file.read().split(b"\0") if name)
+            else:
+                if clears and not path.suffix:
+                    path.unlink()
+    return shards
