@@ -81,6 +81,7 @@ class Cache:
         """Batches from a store that needed no fetch or needed one, and the bytes fetched."""
         self._budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
+        self._own_slots: WeakSet[Slot] = WeakSet()
         self._used: int | None = None
         self._has_collected = False
         with self.writing():
@@ -102,12 +103,13 @@ class Cache:
         slot = Slot(self._shards / name, stamp, self.ledger.folder / f"{name}-{stamp}.mirror")
         with _lock:
             _slots_in_use.add(slot)
+            self._own_slots.add(slot)
         return slot
 
     def clear(self, slot: Slot) -> None:
-        """Remove each version of the shard, but others in use. The caller holds the slot's lock."""
+        """Remove the shard's files, but not a retired snapshot's. The caller holds the lock."""
         with _lock:
-            kept = {other.stamp for other in _slots_in_use if other.folder == slot.folder}
+            kept = {other.stamp for other in self._own_slots if other.folder == slot.folder}
         for path in slot.folder.iterdir():
             if path != slot.lock and path.stem not in kept - {slot.stamp}:
                 path.unlink(missing_ok=True)
