@@ -21,6 +21,7 @@ from shardserve_client.views import joint_fingerprint
 from .buckets import Buckets
 from .decode import Decoder
 from .lengths import Lengths
+from .lookahead import with_lookahead
 from .memo import Memo
 from .meter import meter
 from .packing import Packer
@@ -44,7 +45,9 @@ class Job:
 
     def __init__(self, data: Snapshot | Lookup, plan: Plan, wait: float | None = None) -> None:
         self.plan = plan
-        self._view = view = resolve(plan.view, partial(_find, data, plan), wait)
+        self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
+        resolved = resolve(plan.view, partial(_find, data, plan), wait)
+        self._view = view = with_lookahead(resolved, self._shuffle)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
         self.snapshot = table.snapshots[0]
@@ -54,7 +57,6 @@ class Job:
         self._schedule = Schedule(view.count, plan.batch_size, plan.world_size, plan.last, end)
         whole_number("position", plan.position, 0, view.count - 1)
         whole_number(f"With world_size={plan.world_size}, rank", plan.rank, 0, plan.world_size - 1)
-        self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
 
         self.specs = _specs(plan, table)
         layouts = {name: self._layouts(name, spec) for name, spec in self.specs.items()}
