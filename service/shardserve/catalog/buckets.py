@@ -113,8 +113,7 @@ class Bucket:
         if status == 404 and (verb != "read" or "NoSuchBucket" in text):
             return DataError(f"The bucket {self.url} does not exist.", "no_bucket")
         if status in (404, 412, 416):
-            what = "been deleted" if status == 404 else "changed"
-            return DataError(f"{url} has {what} since it was listed.", "changed")
+            return DataError(f"{url} has changed or been deleted since it was listed.", "changed")
         if status in (401, 403):
             return DataError(
                 f"The credentials were refused when trying to {verb} {url} ({reason}). {hint}",

@@ -127,20 +127,19 @@ class Catalog:
 
         The old snapshots serve until this returns, and afterwards for those pinned to them.
         A dataset that was ready is not replaced by one that has failed or is damaged.
+        `only_failed` takes up only what could not be read from a store.
         """
         with self._reloading:
             discovery = discover(self.settings.sources())
             old, found = self.entries, discovery.datasets
-            failures = [f for f in found if f.failure]
-            if only_failed:
-                found = [f for f in found if f.name not in old or old[f.name].status == "failed"]
-            stale = _stale_families(old, found)
+            stale = _unread_families(old, found) if only_failed else _stale_families(old, found)
             fresh = [Entry(f) for f in found if f.family in stale]
             self._index(fresh)
             if self._cancelled.is_set():
                 return []
             entries = {f.name: old[f.name] for f in found if f.name in old}
-            if failures or only_failed:  # What a silent store holds is not known to be gone.
+            # What a silent store holds is not known to be gone.
+            if only_failed or any(f.failure for f in found):
                 served = {name: e for name, e in old.items() if e.status != "failed"}
                 entries = {**served, **entries}
             for entry in fresh:
@@ -287,6 +286,15 @@ def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
         if not (entry := old.get(dataset.name))
         or entry.status == "failed"
         or entry.found != dataset
+    }
+
+
+def _unread_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
+    return {
+        dataset.family
+        for dataset in found
+        if any(shard.remote for shard in dataset.shards) or dataset.failure
+        if dataset.name not in old or old[dataset.name].status == "failed"
     }
 
 

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content, sniff
 
 from . import published
+from .buckets import Patience
 from .naming import is_named_like_a_shard, printable
 from .objects import StoredObject
 from .trees import DISK, Tree, Version
@@ -132,13 +133,20 @@ def _published(tree: Tree, found: Version | None) -> Version | None:
 def _content(tree: Tree, path: Path) -> Content | None:
     if (found := tree.version(path)) is None:
         return None
-    if found.remote and _published(tree, found):
-        return Content("none", is_shard=True)  # Its index says how it is compressed.
+    if found.remote:  # A published index says how its shard is compressed.
+        return Content("none", is_shard=True) if _published(tree, found) else _glance(found.remote)
     try:
         with tree.open(path) as file:
             return sniff(file)
     except OSError:
         return None
+
+
+@lru_cache(1 << 18)
+def _glance(found: StoredObject) -> Content:
+    """Remembered, or each reload would cost a request for each object."""
+    with found.open(Patience(5)) as file:
+        return sniff(file)
 
 
 def _shard_file(tree: Tree, path: Path, root: Path, content: Content | None) -> ShardFile:
