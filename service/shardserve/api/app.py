@@ -8,6 +8,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from shardserve import __version__
 from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.upkeep import kept_up
 from shardserve.pipeline import decode
 from shardserve.pipeline.statistics.store import StatisticsStore
 
@@ -36,7 +37,7 @@ def create_app(catalog: Catalog) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with catalog:
+        with kept_up(catalog):
             yield
         store.close()
         workshop.pool.shutdown(cancel_futures=True)

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest, multiprocess
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    disable_created_metrics,
+    generate_latest,
+    multiprocess,
+)
 from prometheus_client.core import GaugeMetricFamily
 
 from shardserve.catalog.catalog import Catalog
@@ -18,6 +25,7 @@ router = APIRouter(tags=["health"])
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
 # No label names a dataset: any token may read these.
 _own = CollectorRegistry()
 records = Counter("shardserve_records", "Records put in batches.", registry=_own)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 import ssl
 from collections.abc import Callable
@@ -74,6 +75,15 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+class _Reloading(Multiprocess):
+    """Passes SIGHUP on: new workers would lack the snapshots that streams are pinned to."""
+
+    def handle_hup(self) -> None:
+        for process in self.processes:
+            if process.pid:
+                os.kill(process.pid, signal.SIGHUP)
+
+
 def run(catalog: Catalog, listener: socket.socket) -> None:
     """Serve until a signal says to stop."""
     settings = catalog.settings
@@ -83,7 +93,8 @@ def run(catalog: Catalog, listener: socket.socket) -> None:
     # Each worker has a catalog of its own; the cache's locks let only one index each shard.
     with catalog, metrics.shared_by_workers():
         config = _config(partial(_worker_app, settings), settings)
-        Multiprocess(config, sockets=[listener]).run()
+        supervisor = Multiprocess if settings.reload_seconds is None else _Reloading
+        supervisor(config, sockets=[listener]).run()
 
 
 def _worker_app(settings: Settings) -> FastAPI:

@@ -14,7 +14,7 @@ CacheDir = Annotated[
     Path | None, Option(metavar="DIR", help="Where indexes and inflated copies are kept.")
 ]
 CacheSize = Annotated[
-    str | None, Option(metavar="BYTES", help="The most that inflated copies may take [100GiB].")
+    str | None, Option(metavar="BYTES", help="For inflated copies and fetched objects [100GiB].")
 ]
 OnDamage = Annotated[
     Literal["fail", "skip"] | None,
