@@ -7,6 +7,7 @@ only by the next write, and an error is sent as a message that cannot be read.
 import json
 import struct
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ import pyarrow as pa
 
 from shardserve.pipeline.inspection.tables import Tables, columns_of
 from shardserve.pipeline.job import Job
+from shardserve_client.batch import Batch
 from shardserve_client.columns import offsets_of
 from shardserve_client.errors import DataError, ShardserveError, to_problem
 from shardserve_client.ragged import Ragged
 from shardserve_client.schedule import Cursor, Step
-from shardserve_client.specs import Text
+from shardserve_client.specs import Spec, Text
 from shardserve_client.wire import Piece
 
 from .protocol import LastWords, Unfinished
@@ -61,16 +63,20 @@ class ArrowEncoder:
         return self._first
 
     def _record_batch(self, step: Step) -> Any:
-        batch, arrays = self._tables.batch(step), {}
-        for name, values in columns_of(batch).items():
-            is_text = isinstance(self._job.specs.get(name), Text)
-            label = name.encode(errors="backslashreplace").decode()
-            try:
-                arrays[label] = _to_arrow(values, name in batch.lengths, is_text)
-            except (pa.ArrowException, UnicodeError) as error:
-                raise DataError(f"Arrow cannot hold {name!r}: {error}") from None
-        table = pa.record_batch(arrays)
-        return table if batch.mask.all() else table.filter(batch.mask)
+        return record_batch(self._tables.batch(step), self._job.specs)
+
+
+def record_batch(batch: Batch, specs: Mapping[str, Spec]) -> Any:
+    arrays = {}
+    for name, values in columns_of(batch).items():
+        is_text = isinstance(specs.get(name), Text)
+        label = name.encode(errors="backslashreplace").decode()
+        try:
+            arrays[label] = _to_arrow(values, name in batch.lengths, is_text)
+        except (pa.ArrowException, UnicodeError) as error:
+            raise DataError(f"Arrow cannot hold {name!r}: {error}") from None
+    table = pa.record_batch(arrays)
+    return table if batch.mask.all() else table.filter(batch.mask)
 
 
 def _to_arrow(values: Any, is_varying: bool, is_text: bool) -> Any:

@@ -14,7 +14,7 @@ from shardserve.convert.shards import Sharding
 from shardserve.settings import available_cores
 from shardserve_client.arguments import whole_number
 
-from . import writing
+from . import spreading, writing
 
 app = Typer(help="Convert other formats to TFRecord.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -34,10 +34,11 @@ def _convert(
     threads: Annotated[
         int | None, Option(metavar="N", help="Threads that decode files [one a core].")
     ] = None,
+    ray: spreading.Ray = None,
 ) -> None:
     from shardserve.convert.conversion import convert
 
-    with writing.reporting("Converting") as report:
+    with spreading.joined(ray) as cluster, writing.reporting("Converting") as report:
         counts = convert(
             sources,
             options,
@@ -47,6 +48,7 @@ def _convert(
             arrangement=Arrangement(parse_splits(split), shuffle, seed),
             threads=whole_number("--threads", available_cores() if threads is None else threads, 1),
             overwrite=overwrite,
+            new_reading=spreading.new_reading(cluster, sources),
         )
     writing.say_written(counts, out, report.skipped)
 

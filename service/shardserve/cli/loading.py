@@ -7,7 +7,7 @@ from shardserve.catalog.catalog import Catalog
 from shardserve.convert.direct import with_sources_converted
 from shardserve.settings import Settings, load_settings
 
-from . import console, writing
+from . import console, spreading, writing
 
 
 def converted(settings: Settings) -> Settings:
@@ -16,7 +16,16 @@ def converted(settings: Settings) -> Settings:
 
 
 def indexed_catalog(config: Path | None, force: bool = False, **flags: Any) -> Catalog:
+    return indexed_on(None, config, force, **flags)
+
+
+def indexed_on(
+    cluster: "spreading.Cluster | None", config: Path | None, force: bool = False, **flags: Any
+) -> Catalog:
     settings = load_settings(config, **flags)
-    with Catalog(settings if force else converted(settings), force) as catalog:
+    catalog = Catalog(settings if force else converted(settings), force)
+    if cluster:
+        spreading.index(cluster, catalog)
+    with catalog:
         console.wait_with_progress(catalog)
     return catalog

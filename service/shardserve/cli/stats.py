@@ -9,8 +9,8 @@ from shardserve.catalog.snapshot import Snapshot
 from shardserve.pipeline.statistics.report import Distribution, FeatureStatistics, Statistics
 from shardserve.pipeline.statistics.store import StatisticsStore
 
-from . import console, options
-from .loading import indexed_catalog
+from . import console, options, spreading
+from .loading import indexed_on
 from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
 
 _SHOWN_VALUES = 3
@@ -25,12 +25,15 @@ def stats(
     cache_size: options.CacheSize = None,
     on_damage: options.OnDamage = None,
     threads: options.Threads = None,
+    ray: spreading.Ray = None,
 ) -> None:
     """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
     flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
-    catalog = indexed_catalog(config, False, paths=paths, threads=threads, **flags)
     documents = []
-    with contextlib.closing(StatisticsStore(catalog)) as store:
+    with spreading.joined(ray) as cluster, contextlib.ExitStack() as stack:
+        catalog = indexed_on(cluster, config, False, paths=paths, threads=threads, **flags)
+        store = StatisticsStore(catalog, spreading.digester(cluster))
+        stack.callback(store.close)
         for place, snapshot in enumerate(snapshots_of(catalog)):
             statistics = _compute(store, snapshot)
             if as_json:

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardserve_client.errors import DataError
@@ -24,6 +24,7 @@ def convert(
     arrangement: Arrangement,
     threads: int,
     overwrite: bool = False,
+    new_reading: Callable[[Report, bool, int, Path], Reading] = Reading,
 ) -> dict[str, int]:
     """How many records each split got.
 
@@ -36,7 +37,7 @@ def convert(
         paths = files_in(paths, options.suffixes)
     staging = Staging(out, overwrite, paths)
     output = Output(staging, sharding, arrangement)
-    reading = Reading(report, options.on_error == "skip", threads, staging.out)
+    reading = new_reading(report, options.on_error == "skip", threads, staging.out)
     try:
         with contextlib.closing(read(paths, options, reading)) as chunks:
             for records in chunks:

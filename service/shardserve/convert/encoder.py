@@ -108,6 +108,17 @@ class Encoder:
         self._remember(seen, count)
         return records
 
+    def absorb(self, later: "Encoder") -> None:
+        """Take in what another has encoded, as if it had been encoded here."""
+        seen, name = {}, ""
+        try:
+            for name, theirs in later._seen.items():
+                form = self._merge(name, self._known(name, theirs.is_list), theirs.form)
+                seen[name] = theirs._replace(form=form)
+        except Unstorable as error:
+            raise UnstorableError(f"{name!r} {error}.") from None
+        self._remember(seen, later.records)
+
     def specs(self) -> dict[str, Spec]:
         found = {name: _spec_of(seen, self.records) for name, seen in self._seen.items()}
         return {**found, **self.given_specs}

@@ -72,6 +72,13 @@ class Reading:
                 BinaryIO, gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
             )
 
+    def each(
+        self, work: Callable[[Item], Iterator[Result]], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """All that `work` yields for each item. It may run elsewhere, so it changes only us."""
+        for item in items:
+            yield from work(item)
+
     def in_parallel(
         self, work: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[tuple[Item, Future[Result]]]:

@@ -38,8 +38,9 @@ def read(paths: Sequence[Path], options: Arrays, reading: Reading) -> Iterator[l
         raise DataError(f"The arrays differ in rows: {found}. Choose some with --select.")
 
     reading.report.total = sum(next(iter(lengths.values()), []))
-    for group in zip(*(parts[old] for old in chosen.values()), strict=True):
-        yield from _side_by_side(dict(zip(chosen, group, strict=True)), options, reading)
+    groups = zip(*(parts[old] for old in chosen.values()), strict=True)
+    named = [dict(zip(chosen, group, strict=True)) for group in groups]
+    yield from reading.each(lambda arrays: _side_by_side(arrays, options, reading), named)
 
 
 def _side_by_side(

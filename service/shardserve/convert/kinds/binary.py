@@ -48,7 +48,8 @@ def read(paths: Sequence[Path], options: Binary, reading: Reading) -> Iterator[l
                     reading.encoder.class_names[name] = labels
 
     reading.expect_bytes(paths)
-    for path in paths:
+
+    def records(path: Path) -> Iterator[list[bytes]]:
         for offset, rows in _rows(path, layout, options, reading):
             sound = np.ones(len(rows), bool)
             for name, (count, _) in classes.items():
@@ -58,6 +59,8 @@ def read(paths: Sequence[Path], options: Binary, reading: Reading) -> Iterator[l
                     sound[row] = False
             rows = rows[sound]
             yield reading.encoder.batch(len(rows), {name: _widened(rows[name]) for name in names})
+
+    yield from reading.each(records, paths)
 
 
 def _parse_layout(text: str) -> np.dtype[Any]:

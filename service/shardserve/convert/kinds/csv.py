@@ -32,7 +32,10 @@ def read(paths: Sequence[Path], options: Csv, reading: Reading) -> Iterator[list
     require_known("--types", given, names)
     require_known("--defaults", defaults, names)
 
-    profiles = [_profile(table, given, missing, reading) for table in tables]
+    def profile(table: Table) -> Iterator[dict[str, Profile]]:
+        yield _profile(table, given, missing, reading)
+
+    profiles = list(reading.each(profile, tables))
     marks = [
         options.decimal or _decimal_mark(table, columns)
         for table, columns in zip(tables, profiles, strict=True)
@@ -50,10 +53,14 @@ def read(paths: Sequence[Path], options: Csv, reading: Reading) -> Iterator[list
 
     types = {name: type for name, (type, _) in choices.items() if type != "skip"}
     values = {name: _default(name, type, defaults.get(name)) for name, type in types.items()}
-    for table, mark in zip(tables, marks, strict=True):
+
+    def records(marked: tuple[Table, str]) -> Iterator[list[bytes]]:
+        table, mark = marked
         parsers = {name: parser(type, mark, missing, values[name]) for name, type in types.items()}
         for rows in _chunks(table, reading.fault):
             yield _records(table, rows, types, parsers, reading)
+
+    yield from reading.each(records, list(zip(tables, marks, strict=True)))
 
 
 def _chunks(table: Table, fault: Callable[[str, str], None]) -> Iterator[list[Row]]:

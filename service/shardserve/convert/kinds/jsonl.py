@@ -88,15 +88,15 @@ def read(paths: Sequence[Path], options: Jsonl, reading: Reading) -> Iterator[li
     except ValueError as error:
         raise RequestError(f"In --defaults: {error}.") from None
 
-    def records() -> Iterator[bytes]:
-        for place, flat in _objects(files, reading.fault):
+    def records(file: TextFile) -> Iterator[bytes]:
+        for place, flat in _objects([file], reading.fault):
             try:
                 values = {n: _typed(n, v, types[n]) for n, v in flat.items() if n in types}
                 yield reading.encoder.record({**standing, **values})
             except (ValueError, UnstorableError) as error:
                 reading.fault(place, str(error).rstrip("."))
 
-    yield from chunked(records(), len)
+    yield from reading.each(lambda file: chunked(records(file), len), files)
 
 
 def _survey(files: Sequence[TextFile], reading: Reading) -> dict[str, _Key]:

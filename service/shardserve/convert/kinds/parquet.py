@@ -28,7 +28,8 @@ pc = extra("pyarrow.compute", "parquet")
 def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[list[bytes]]:
     reading.expect_bytes(paths)
     chosen = arguments.renamings(options.select)
-    for path in paths:
+
+    def records(path: Path) -> Iterator[list[bytes]]:
         before, size, start = reading.report.done, path.stat().st_size, 0
         with readable(path, pa.ArrowException):
             for batch, share in _batches(path, list(dict.fromkeys(chosen.values()))):
@@ -50,6 +51,8 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
                 yield encode_rows(path, start, len(batch), columns, lists, options.float32, reading)
                 start += len(batch)
                 reading.report.done = before + int(size * share)
+
+    yield from reading.each(records, paths)
 
 
 def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:

@@ -14,11 +14,14 @@ from .textfile import TextFile, is_garbled
 
 def read(paths: Sequence[Path], options: Lines, reading: Reading) -> Iterator[list[bytes]]:
     reading.expect_bytes(paths)
-    for path in paths:
+
+    def records(path: Path) -> Iterator[list[bytes]]:
         file = TextFile(path, options.encoding, reading)
         reading.note(f"Detected: {file.encoding}.")
         for lines in chunked(_lines(file, options, reading), len):
             yield reading.encoder.batch(len(lines), {"text": lines})
+
+    yield from reading.each(records, paths)
 
 
 def _lines(file: TextFile, options: Lines, reading: Reading) -> Iterator[str]:

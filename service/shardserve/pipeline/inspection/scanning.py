@@ -87,7 +87,7 @@ def scan(
     """Each run's length, and what `digest` makes of it on another thread, in stored order."""
 
     def work(indices: Indices) -> tuple[int, T]:
-        return len(indices), digest(_read(snapshot, features, indices))
+        return len(indices), digest(read_run(snapshot, features, indices))
 
     pending: deque[Future[tuple[int, T]]] = deque()
     with ThreadPoolExecutor(threads, "shardserve-scan") as pool:
@@ -99,7 +99,7 @@ def scan(
             yield pending.popleft().result()
 
 
-def _read(snapshot: Snapshot, features: Sequence[Feature], indices: Indices) -> list[Stored]:
+def read_run(snapshot: Snapshot, features: Sequence[Feature], indices: Indices) -> list[Stored]:
     """Only a feature that some record stores wrongly is read the slow way."""
     if not features:
         return []
@@ -110,7 +110,8 @@ def _read(snapshot: Snapshot, features: Sequence[Feature], indices: Indices) -> 
         if error.code != "bad_feature":
             raise
     if half := len(features) // 2:
-        return _read(snapshot, features[:half], indices) + _read(snapshot, features[half:], indices)
+        halves = features[:half], features[half:]
+        return [stored for some in halves for stored in read_run(snapshot, some, indices)]
     return [_read_leniently(snapshot, features[0], indices)]
 
 

@@ -1,6 +1,6 @@
 """The pass over a dataset that gives its statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from shardserve.catalog.snapshot import Snapshot
 
@@ -16,12 +16,16 @@ _MIN_ROOM, _MAX_ROOM = 256, 1 << 18
 
 _SCAN_SHARE = 0.95
 
+Digester = Callable[[Snapshot], Iterator[tuple[int, list[Digest]]]]
+"""Gives each run's length and digests, in order, in place of this process's threads."""
+
 
 def compute_statistics(
     snapshot: Snapshot,
     siblings: Sequence[Snapshot],
     threads: int,
     on_progress: Callable[[float], None],
+    digester: Digester | None = None,
 ) -> Statistics:
     """`on_progress` may raise to stop the work."""
     features, records = list(snapshot.schema.values()), snapshot.records
@@ -32,7 +36,8 @@ def compute_statistics(
         return list(map(digest, features, columns))
 
     done = 0
-    for length, digests in scan(snapshot, features, digest_run, threads):
+    runs = digester(snapshot) if digester else scan(snapshot, features, digest_run, threads)
+    for length, digests in runs:
         for summary, run in zip(summaries, digests, strict=True):
             summary.add(run)
         done += length

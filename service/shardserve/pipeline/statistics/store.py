@@ -16,7 +16,7 @@ from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client.errors import UnavailableError
 
-from .compute import compute_statistics
+from .compute import Digester, compute_statistics
 from .report import Statistics
 
 FORMAT_VERSION = 1
@@ -39,8 +39,9 @@ class Computation:
 class StatisticsStore:
     """Nothing is computed unasked, since that would slow the streams."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, digester: Digester | None = None) -> None:
         self._catalog = catalog
+        self._digester = digester
         self._pool = ThreadPoolExecutor(_DATASETS_AT_ONCE, "shardserve-statistics")
         self._computations: dict[str, Computation] = {}
         self._lock = threading.Lock()
@@ -91,7 +92,7 @@ class StatisticsStore:
             return Statistics.model_validate_json(path.read_bytes())
         threads = min(self._catalog.settings.threads, _MAX_THREADS)
         statistics = compute_statistics(
-            computation.snapshot, computation.siblings, threads, on_progress
+            computation.snapshot, computation.siblings, threads, on_progress, self._digester
         )
         try:
             self._save(path, statistics)
