@@ -57,9 +57,9 @@ services:
 
   store:
     profiles: [s3]
-    image: &seaweedfs chrislusf/seaweedfs:4.18
-    entrypoint: [weed]
-    command: [server, -s3, -dir=/store, -ip=store, -master.telemetry=false, -master.volumeSizeLimitMB=1024, -volume.max=0]
+    image: chrislusf/seaweedfs:4.18
+    entrypoint: [weed, server, -s3, -dir=/store, -ip=store]
+    command: [-master.telemetry=false, -master.volumeSizeLimitMB=1024, -volume.max=0]
     environment: *keys
     volumes: ["store:/store"]
     healthcheck:
@@ -69,7 +69,7 @@ services:
 
   upload:
     profiles: [s3]
-    image: *seaweedfs
+    image: rclone/rclone:1.73
     depends_on:
       store: { condition: service_healthy }
       shardserve: { condition: service_healthy } # By then it has written the demo.
@@ -77,9 +77,13 @@ services:
     command:
       - |
         if [ -n "$$DATA" ]; then from=/data; else from=/cache/demo-v1/shapes; fi
-        exec weed filer.copy "$$from" http://store:8888/buckets/shards/
+        exec rclone sync --copy-links "$$from" :s3:shards
     environment:
+      <<: *keys
       DATA: ${DATA:-}
+      RCLONE_S3_PROVIDER: SeaweedFS
+      RCLONE_S3_ENDPOINT: http://store:8333
+      RCLONE_S3_ENV_AUTH: "true"
     volumes: [*data, "cache:/cache:ro"]
 
   from-s3:
@@ -92,7 +96,6 @@ services:
     environment:
       <<: [*environment, *keys]
       AWS_ENDPOINT_URL: http://store:8333
-      AWS_ALLOW_HTTP: "true"
       AWS_REGION: us-east-1
     volumes: ["s3-cache:/cache"]
     ports: ["127.0.0.1:8081:8000"]
