@@ -13,10 +13,10 @@ from shardserve.catalog.snapshot import describe_damage
 from shardserve_client import display
 from shardserve_client.specs import choose_specs
 
-from . import console, options
+from . import console, options, spreading
 from .cache import cache
 from .head import head
-from .loading import indexed_catalog
+from .loading import indexed_catalog, indexed_on
 from .reporting import conclude, print_title, snapshots_of
 from .stats import stats
 
@@ -92,10 +92,12 @@ def index(
     publish: Annotated[
         bool, Option("--publish", help="Also write them beside the data, for other machines.")
     ] = False,
+    ray: spreading.Ray = None,
 ) -> None:
     """Index shards into the cache, so that a server is ready as soon as it starts."""
     flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
-    catalog = indexed_catalog(config, False, paths=paths, threads=threads, **flags)
+    with spreading.joined(ray) as cluster:
+        catalog = indexed_on(cluster, config, False, paths=paths, threads=threads, **flags)
     _list(catalog, as_json)
     console.say(f"The indexes are in {catalog.cache.folder}.")
     if publish:
