@@ -74,7 +74,7 @@ class BatchBuilder:
         batch.segment_ids, batch.positions = {}, {}
         sources = frame.tensors.get(SOURCES)
         batch.sources = None if sources is None else np.where(batch.mask, sources, -1)
-        for name, output in self._outputs(frame).items():
+        for name, output in self.outputs(frame).items():
             batch[name] = output.value
             if output.lengths is not None:
                 batch.lengths[name] = output.lengths
@@ -88,7 +88,7 @@ class BatchBuilder:
                     batch.errors[error.row] = self._explain(name, error, frame)
         return batch
 
-    def _outputs(self, frame: wire.Frame) -> dict[str, Output]:
+    def outputs(self, frame: wire.Frame) -> dict[str, Output]:
         outputs, tensors = {}, frame.tensors
         try:
             for name, binding in self.bindings.items():

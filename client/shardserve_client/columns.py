@@ -28,6 +28,10 @@ class Layout:
     required: bool = True
     """Otherwise a row without values is left as `width` zeros or empty strings."""
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.width is None or self.keep_steps
+
 
 class Column(NamedTuple):
     """One feature of every row. Integers may be of any type that holds them."""

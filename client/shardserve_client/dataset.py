@@ -20,8 +20,10 @@ from .schema import Schema, find_feature
 from .source import PLAN_VERSION, Description, Plan, Source
 from .specs import Features, Spec, choose_specs, spec_to_json
 from .stream import Stream
+from .wire import Frame
 
 PREFETCH_BYTES = 64 << 20
+_PROBED_RECORDS = 32
 
 
 class Dataset:
@@ -85,9 +87,7 @@ class Dataset:
         if not -len(self) <= number < len(self):
             raise RecordIndexError(f"There is no record {number}: {self.name!r} has {len(self):,}.")
         builder = self._builder(None)
-        plan = self._plan(builder, batch_size=1, shuffle=False, epoch=0, epochs=1)
-        plan.update(position=number % len(self), steps=1, allow_damage=True)
-        (frame,) = self._source.frames(plan)
+        frame = self._frame_at(number % len(self), 1, builder)
         return {name: value[0] for name, value in builder.build(frame).items()}
 
     def where(self, expression: str) -> Self:
@@ -173,7 +173,7 @@ class Dataset:
         self._require_sound()
         if not len(self) and (what := views.summary(self._view)):
             raise RequestError(f"This view of {self.name!r} has no records: {what}.", "no_steps")
-        epoch = whole_number("epoch", epoch)
+        epoch = whole_number("epoch", epoch, 0, 2**62)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         schedule = Schedule(
             len(self),
@@ -225,9 +225,20 @@ class Dataset:
     def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
         specs = choose_specs(features, self.schema, self._description.preset)
         locators = [partial(self._source.locate, stored) for stored in self._stored]
+        if probes := {name: probe for name, spec in specs.items() if (probe := spec._probe())}:
+            prober = BatchBuilder(probes, self.schema, *locators)
+            probed = prober.outputs(self._frame_at(0, _PROBED_RECORDS, prober))
+            specs |= {name: specs[name]._settled(output) for name, output in probed.items()}
         if pack is None:
             return BatchBuilder(specs, self.schema, *locators)
         return PackedBuilder(pack, specs, self.schema, *locators)
+
+    def _frame_at(self, position: int, count: int, builder: BatchBuilder) -> Frame:
+        plan = self._plan(builder, batch_size=count, shuffle=False, epoch=0, epochs=1)
+        (frame,) = self._source.frames(
+            {**plan, "position": position, "steps": 1, "allow_damage": True}
+        )
+        return frame
 
     def _plan(self, builder: BatchBuilder, **order: Any) -> Plan:
         return {

@@ -38,12 +38,13 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
         length = whole_number("length", length, 1, views.MAX_MIX_LENGTH)
     weighted = [{"view": p._view, "weight": w} for p, w in zip(parts, weights, strict=True)]
     view = {"mix": {"sources": weighted, "length": length, "seed": views.seed_number(seed)}}
+    schema = merge_schemas([part.schema for part in parts])
     description = Description(
         "+".join(part.name for part in parts),
         views.joint_fingerprint(views.fingerprints(view)),
         0,
-        merge_schemas([part.schema for part in parts]),
-        merge_presets([part._description.preset for part in parts]),
+        schema,
+        merge_presets([part._description.preset for part in parts], schema),
     )
     mixed = parts[0]._derive(
         view,

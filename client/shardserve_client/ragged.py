@@ -88,7 +88,7 @@ def _fill_value(fill: Any, items: Array) -> Any:
     try:
         with np.errstate(all="raise"):
             value = items.dtype.type(fill)
-        if items.dtype.kind in "iub" and value != fill:
+        if np.ndim(value) or (items.dtype.kind in "iub" and value != fill):
             raise ValueError
     except (ValueError, TypeError, ArithmeticError):
         raise RequestError(f"The fill {fill!r} cannot be held by {items.dtype}.") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from .errors import RequestError, unknown_name
 from .schema import Feature, Schema
-from .specs import Boxes, Spec, bind
+from .specs import Boxes, Spec, bind, infer_spec
 
 _NAMING_OPTIONS = ("key", "shape", "stored_shape", "row_lengths", "image")
 
@@ -79,9 +79,15 @@ def merge_schemas(schemas: Sequence[Schema]) -> Schema:
     return Schema(kind, features, any(schema.truncated for schema in schemas))
 
 
-def merge_presets(presets: Sequence[Mapping[str, Spec]]) -> Mapping[str, Spec]:
-    """Sources that would be read in different ways leave the choice to the schema."""
-    return presets[0] if all(preset == presets[0] for preset in presets) else {}
+def merge_presets(presets: Sequence[Mapping[str, Spec]], schema: Schema) -> Mapping[str, Spec]:
+    """Where the sources would read a feature in different ways, the mix's schema decides."""
+    if all(preset == presets[0] for preset in presets):
+        return presets[0]
+    agreed = {n: spec for n, spec in presets[0].items() if all(p.get(n) == spec for p in presets)}
+    agreed = {n: s for n, s in agreed.items() if not isinstance(s, Boxes) or s.image in agreed}
+    read = {key for name, spec in agreed.items() for key in _keys(name, spec, schema)}
+    rest = {name: infer_spec(feature) for name, feature in schema.items() if name not in read}
+    return {**rest, **agreed} if agreed else {}
 
 
 def _merge(features: Sequence[Feature]) -> Feature:

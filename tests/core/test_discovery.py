@@ -35,6 +35,8 @@ def found(*sources):
         {"d.a": ["a-00000-of-00001"], "d.b": ["b-00000-of-00001"], "d": ["loose.tfrecord"]},
         {"d.a.train": ["a-train-00000-of-00001"], "d.b.train": ["b-train-00000-of-00001"]},
         {"d.a.of-1": ["a-00000-of-00001"], "d.a.of-2": ["a-00000-of-00002", "a-00001-of-00002"]},
+        {"d.train": ["train-00000-of-00002.tfrecord.gz", "train-00001-of-00002.tfrecord"]},
+        {"d.test_data.test": ["test_data/test.tfr"], "d.test_data.train": ["test_data/train.tfr"]},
         {"d.date=1": ["date=1/part-00000"], "d.date=2": ["date=2/part-00000"]},
     ],
 )
@@ -69,6 +71,14 @@ def test_a_name_joins_everything_and_warns(tmp_path):
     assert "joins the splits test, train" in warnings
     assert "test/b and train/a-00000-of-00003 hold identical records" in warnings
     assert "2 of its 3 shards are missing (00001, 00002)" in warnings
+
+
+def test_names_that_only_hint_at_splits_get_a_warning(tmp_path):
+    for folder, names in {"a": ("training", "testing"), "b": ("myTrainData", "myTestData")}.items():
+        (dataset,) = discover([str(lay_out(tmp_path / folder, *names))]).datasets
+        assert "look like different splits" in dataset.warnings[0]
+    (dataset,) = discover([str(lay_out(tmp_path / "c", "train-contest", "train-latest"))]).datasets
+    assert dataset.warnings == []
 
 
 def test_open_never_mixes_splits_unasked(tmp_path):

@@ -147,6 +147,7 @@ def test_an_error_midway_is_the_last_frame(http):
         ("/v1/datasets/cut/batches", 422, "damaged"),
         ("/v1/datasets/misfit/batches", 422, "bad_feature"),
         ("/v1/datasets/mixed/schema", 422, "mixed_kinds"),
+        ({"epoch": 2**63 - 1, "epochs": 2}, 400, "invalid_request"),
         ({"surprise": 1}, 400, "invalid_request"),
         ({"version": 2}, 400, "invalid_request"),
         ({"features": {"id": {"spec": "Fixed", "shap": [1]}}}, 400, "invalid_request"),

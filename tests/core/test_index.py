@@ -73,6 +73,12 @@ def test_sibling_splits_share_their_shapes(tmp_path):
         assert train.specs() == test.specs() == {"x": ss.VarLen(), "y": ss.Fixed()}
 
 
+def test_splits_that_disagree_on_a_type_each_keep_their_own(tmp_path):
+    write_shard(tmp_path / "train.tfrecord", [{"x": 1}] * 2)
+    write_shard(tmp_path / "test.tfrecord", [{"x": 0.5}])
+    assert [shardserve.open(tmp_path, split)[0]["x"] for split in ("train", "test")] == [1, 0.5]
+
+
 def test_clashing_and_unreadable_keys_get_names_of_their_own(dataset_of, parser):
     record = dataset_of([example({"x": 1, b"\xff": 2}, {"x": [3, 4]})])[0]
     values = {name: value.tolist() for name, value in record.items()}

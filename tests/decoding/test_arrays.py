@@ -101,11 +101,41 @@ def test_bad_tensors(tf, dataset_of):
     batch = read(dataset, ss.Tensor(2, on_error="mask", default=9))
     assert batch["x"].tolist() == [[1, 2], [0, 0], [0, 0], [0, 0], [0, 0], [9, 9]]
     for row, words in {
-        2: "in a batch of int64",
+        2: "should be int64",
         3: "not a serialized",
         4: "declares shape",
     }.items():
         assert words in batch.errors[row]
+
+
+def test_a_batchs_type_does_not_depend_on_its_rows(tf, dataset_of):
+    good, odd = (tf.io.serialize_tensor(array).numpy() for array in (np.r_[1, 2], np.r_[1.0, 2]))
+    records = [{"x": odd, "sound": sound(STEREO)}, {"x": good}, {"x": good}, {"id": 0}]
+    specs = {"x": ss.Tensor(2, default=2**40 + 1, on_error="mask"), "sound": ss.Audio(3, default=0)}
+    batches = list(dataset_of(records).batches(1, specs, shuffle=False))
+    assert [batch["x"].tolist() for batch in batches] == [
+        [[0, 0]],
+        [[1, 2]],
+        [[1, 2]],
+        [[2**40 + 1] * 2],
+    ]
+    assert {(batch["x"].dtype.name, batch["sound"].shape) for batch in batches} == {
+        ("int64", (1, 3, 2))
+    }
+
+
+def test_rows_do_not_share_their_default(dataset_of):
+    dataset = dataset_of([{"x": b"a"}, {"x": b"ab"}, {"id": 0}, {"id": 1}])
+    for batch in dataset.batches(
+        4, {"x": ss.Raw("uint8", default=[7, 7])}, shuffle=False, epochs=2
+    ):
+        batch["x"][2] += 1
+        assert [row.tolist() for row in batch["x"][2:]] == [[8, 8], [7, 7]]
+
+
+def test_a_rows_values_may_share_a_shape(dataset_of):
+    batch = read(dataset_of([{"x": [b"abcd", b"efgh"], "shape": [2, 2]}]), ss.Raw("uint8", "shape"))
+    assert [item.shape for item in batch["x"][0]] == [(2, 2), (2, 2)]
 
 
 def sound(samples, format="WAV", subtype="PCM_16", rate=8000):
@@ -137,7 +167,7 @@ def test_sound_has_tensorflows_samples(tf, dataset_of):
         (sound(STEREO)[:-100], "is cut short"),
         (sound(STEREO, "FLAC")[:-100], "cannot be decoded|is cut short"),
         (sound(STEREO, rate=16000), "should have 8,000 samples a second, but has 16,000"),
-        (sound(STEREO[:, 0]), "has 1 channels, in a batch with 2"),
+        (sound(STEREO[:, 0]), "should have 2 channels, but has 1"),
     ],
     ids=range(5),
 )

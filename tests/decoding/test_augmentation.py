@@ -115,6 +115,12 @@ def test_boxes_stay_on_what_they_mark(dataset_of, fit):
             assert (corners[2:] - corners[:2]).min() <= 1
 
 
+def test_boxes_without_an_image_stay_put(dataset_of):
+    dataset = dataset_of([{"x": encode(SOURCE)}, {"box": [1, 2, 30, 40]}])
+    batch = read(dataset, {"x": ss.Image(8, default=0), "box": ss.Boxes("x", normalized=False)})
+    assert batch["box"].tolist() == [[], [[1, 2, 30, 40]]]
+
+
 @needs_corpus
 def test_boxes_of_the_wind_turbines():
     dataset = shardserve.open(CORPUS / "wind-turbine-detection")

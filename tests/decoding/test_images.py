@@ -16,6 +16,8 @@ from support import CORPUS, needs_corpus
 RGB, GREY, RGBA = picture(), picture(channels=1), picture(channels=4)
 JPEG = encode(RGB, "JPEG", quality=85)
 
+PNG = encode(RGB)
+
 IMAGES = {
     "jpeg 4:2:0": JPEG,
     "jpeg 4:2:2": encode(RGB, "JPEG", subsampling=1),
@@ -25,7 +27,7 @@ IMAGES = {
     "jpeg one pixel": encode(RGB[:1, :1], "JPEG"),
     "jpeg with stray bytes": JPEG[:20] + b"\1\2\3" + JPEG[20:],
     "jpeg with a tail": JPEG + b"trailing",
-    "png": encode(RGB),
+    "png": PNG,
     "png grey": encode(GREY),
     "png alpha": encode(RGBA),
     "png grey alpha": encode(RGBA, mode="LA"),
@@ -33,6 +35,8 @@ IMAGES = {
     "png palette alpha": encode(RGB, mode="P", transparency=bytes(range(0, 256, 2))),
     "png colour key": encode(RGB, transparency=(255, 255, 255)),
     "png 1 bit": encode(GREY, mode="1"),
+    "png interlaced": png(2, 3, 8, 0, b"\0\1\0\2\0\3\0\4\5\6", interlaced=True),
+    "png with a bad comment": PNG[:33] + b"\0\0\0\1tEXta0000" + PNG[33:],
     "png 4 bit": png(1, 4, 4, 0, b"\0\x17\xaf"),
     **{f"png 16 bit, {n} channels": png16(n) for n in (1, 2, 3, 4)},
     "bmp": encode(RGB, "BMP"),
@@ -211,6 +215,7 @@ def test_defaults_and_lists_of_images(dataset_of):
     assert distance(batch["many"][1][0], picture(4, 4, seed=1)) == 0
     with pytest.raises(ss.DataError, match=r"record 1.*missing"):
         read(dataset, ss.Image(4))
+    assert read(dataset, ss.Image(default=7, mean=[1, 2, 3]))["x"][1].tolist() == [[[6, 5, 4]]]
 
 
 def vast_jpeg():
@@ -222,6 +227,8 @@ BAD = {
     "cut jpeg": (JPEG[:-200], "JPEG image that cannot be decoded"),
     "jpeg header": (JPEG[:30], "JPEG image that cannot be decoded"),
     "cut png": (IMAGES["png"][:-300], "PNG image that cannot be decoded"),
+    "png with few rows": (png(9, 4, 8, 0, bytes(5 * 8)), "it is cut short"),
+    "png flipped": (IMAGES["png"][:-40] + b"?" + IMAGES["png"][-39:], "fails its checksum"),
     "png header": (IMAGES["png"][:12], "PNG image that cannot be decoded"),
     "cut webp": (IMAGES["webp"][:60], "WEBP image that cannot be decoded"),
     "cut gif": (IMAGES["gif"][:8], "GIF image that cannot be decoded"),

@@ -44,6 +44,7 @@ def describe(tfds):
             "objects": f.Sequence(
                 {"bbox": f.BBoxFeature(), "kind": f.ClassLabel(names=["a", "b", "c"])}
             ),
+            "lone": f.Sequence(f.Image(shape=(8, 6, 3)), length=1),
             "pair": f.Sequence(np.int32, length=2),
             "nested": f.Sequence(f.Sequence(np.int32)),
             "steps": f.Dataset(step),
@@ -73,6 +74,7 @@ def make(tfds, i):
         "objects": [
             {"bbox": tfds.features.BBox(0.1, 0.2, 0.3, 0.4), "kind": n} for n in range(i % 3)
         ],
+        "lone": frames[:1],
         "pair": [i, -i],
         "nested": [list(range(n)) for n in range(1, count + 1)],
         "steps": [
@@ -149,6 +151,24 @@ def assert_reads_as_tfds(folder, expected):
 
 def test_the_current_form(written):
     assert_reads_as_tfds(*written)
+
+
+def test_episodes_of_one_length_are_ragged_too(written, tmp_path):
+    folder = shutil.copytree(
+        written[0], tmp_path / "toy", ignore=shutil.ignore_patterns("*-train.*")
+    )
+    (batch,) = shardserve.open(folder).batches(1)
+    assert all(isinstance(batch[name], ss.Ragged) for name in batch if name.startswith("steps/"))
+
+
+def test_a_mix_keeps_the_specs_that_its_sources_agree_on(written, tmp_path):
+    folder = shutil.copytree(written[0], tmp_path / "toy")
+    tree = json.loads((folder / "features.json").read_text())
+    tree["featuresDict"]["features"]["small"]["tensor"]["dtype"] = "int32"
+    (folder / "features.json").write_text(json.dumps(tree))
+    sources = [(shardserve.open(path, "train"), 1) for path in (written[0], folder)]
+    batch = next(ss.mix(sources, length=4).batches(4))
+    assert (batch["photo"].shape, batch["small"].dtype) == ((4, 16, 24, 3), np.int64)
 
 
 def older(node, with_protos):

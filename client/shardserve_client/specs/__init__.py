@@ -30,6 +30,7 @@ __all__ = [
     "Video",
     "bind",
     "choose_specs",
+    "infer_spec",
     "spec_from_json",
     "spec_to_json",
 ]

@@ -1,16 +1,19 @@
 """Serialized tensors and sound, which the server decodes."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..arguments import one_of, whole_number
 from ..columns import Column, Layout
+from ..errors import RequestError
+from ..ragged import Ragged
 from ..schema import Schema, find_feature
 from . import decoded
-from .base import Binding, Output, as_tuple
+from .base import Binding, Output, Spec, as_tuple
 from .numbers import numeric_dtype
 
 
@@ -18,7 +21,8 @@ from .numbers import numeric_dtype
 class Tensor(decoded.Decoded):
     """What `tf.io.serialize_tensor` wrote: `[B, *shape]`, or an array for each record.
 
-    -1 in `shape` allows any size. `stored_dtype` refuses tensors of another type.
+    -1 in `shape` allows any size. `stored_dtype` refuses tensors of another type; with a fixed
+    shape, the first records decide it if it is not given.
     """
 
     shape: Any = None
@@ -32,12 +36,27 @@ class Tensor(decoded.Decoded):
         if self.shape is not None:
             sizes = (-1 if size is None else size for size in as_tuple(self.shape))
             self._set(shape=tuple(whole_number("Each size in shape", n, -1) for n in sizes))
-        if self.stored_dtype is not None:
+        if self.stored_dtype in (bytes, "bytes"):
+            self._set(stored_dtype="bytes")
+        elif self.stored_dtype is not None:
             self._set(stored_dtype=numeric_dtype("stored_dtype", self.stored_dtype).name)
 
     @property
     def _is_dense(self) -> bool:
         return self.shape is not None and -1 not in self.shape
+
+    def _probe(self) -> Spec | None:
+        is_open = self._is_dense and self.stored_dtype is None
+        return Tensor(key=self.key, on_error="mask", ragged=True) if is_open else None
+
+    def _settled(self, probed: Output) -> Spec:
+        tensors = probed.value
+        while isinstance(tensors, Ragged):
+            tensors = tensors.values
+        types = Counter(tensor.dtype.name for tensor in tensors if tensor.shape == self.shape)
+        if not types:
+            return _unsettled(self, "stored_dtype")
+        return replace(self, stored_dtype=types.most_common()[0][0].replace("object", "bytes"))
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         feature = find_feature(schema, key)
@@ -70,6 +89,15 @@ class Audio(decoded.Decoded):
             if (value := getattr(self, name)) is not None:
                 self._set(**{name: whole_number(name, value, 1, 1 << 28)})
 
+    def _probe(self) -> Spec | None:
+        return None if self.channels else Audio(1, key=self.key, on_error="mask")
+
+    def _settled(self, probed: Output) -> Spec:
+        assert isinstance(probed.value, np.ndarray) and probed.lengths is not None
+        if not probed.lengths.any():
+            return _unsettled(self, "channels")
+        return replace(self, channels=probed.value.shape[2])
+
     def _bind(self, key: str, schema: Schema) -> Binding:
         name = find_feature(schema, key).name
         layout = Layout(name, "bytes", 1, required=not self._tolerates_absence)
@@ -81,3 +109,10 @@ class Audio(decoded.Decoded):
             return decoded.clear_padding(self._finish(output), self)
 
         return Binding((layout,), build, 2)
+
+
+def _unsettled(spec: decoded.Decoded, option: str) -> Spec:
+    """Unless bad records are put up with, reading one of them will say what is wrong."""
+    if spec._tolerates_absence:
+        raise RequestError(f"None of the first records fits {spec!r}, so give it {option}.")
+    return spec

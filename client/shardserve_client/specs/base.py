@@ -74,6 +74,13 @@ class Spec:
         values = ((field, getattr(self, field.name)) for field in ordered)
         return {field.name: value for field, value in values if value != field.default}
 
+    def _probe(self) -> "Spec | None":
+        """A looser spec for the first records, if they must settle what the schema cannot."""
+        return None
+
+    def _settled(self, probed: Output) -> "Spec":
+        return self
+
     def _check_among(self, specs: Mapping[str, "Spec"]) -> None:
         """Refuse to be one of these, if it needs an output that they lack."""
 

@@ -63,9 +63,11 @@ class Boxes(Spec):
         # As pairs of (x, y): scale, shift, the stored size, and the size made.
         pairs = [each[:, None, places] for places in ([0, 2], [1, 3], [5, 4], [7, 6])]
         scale, shift, before, after = (p[..., ::-1] if self.order == "yxyx" else p for p in pairs)
-        corners = boxes.values.reshape(-1, 2, 2) * (before if self.normalized else 1.0)
+        stored = boxes.values.reshape(-1, 2, 2)
+        corners = stored * (before if self.normalized else 1.0)
         corners = np.sort((corners * scale + shift).clip(0, after), axis=1)
-        corners /= after if self.normalized else 1.0
+        corners /= after.clip(1) if self.normalized else 1.0
+        corners = np.where(after > 0, corners, stored)  # Without an image, there is no move.
         return Output(Ragged(corners.reshape(-1, 4).astype(np.float32), boxes.offsets))
 
 

@@ -97,8 +97,19 @@ def arrange(
                 errors[row] = "is missing, and has no default"
             else:
                 value[row, ...] = default
+    if default is not None and default.dtype == object:
+        _unshare(value, default.item())
     found = [RowError(row, errors[row]) for row in sorted(errors)]
     return Output(value, present=None if default is None else present, errors=found)
+
+
+def _unshare(value: Array | Ragged, default: Any) -> None:
+    """Rows may be written to, so each needs its own copy of a default array."""
+    while isinstance(value, Ragged):
+        value = value.values
+    for place, item in enumerate(value.flat if isinstance(default, np.ndarray) else ()):
+        if item is default:
+            value.flat[place : place + 1] = object_array([default.copy()], 1)
 
 
 def default_item(

@@ -170,6 +170,9 @@ class Image(Pixels):
             stored, layout = Layout(key, feature.type), Layout(key, "bytes", 1)
             dtype = np.dtype(np.float32) if feature.type == "float32" else dtype
         default = default_item(self.default, dtype, self._frame_shape, key)
+        if default is not None and self._frame_shape is None:  # With no size to fill, one pixel.
+            shape = (1, 1, self.channels) if self.layout == "HWC" else (self.channels, 1, 1)
+            default = default_item(default_item(self.default, dtype, shape, key), dtype, None, key)
 
         def build(columns: Sequence[Column]) -> Output:
             items, faults, _ = read_decoded(columns)

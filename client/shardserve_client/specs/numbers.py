@@ -51,6 +51,7 @@ class Numeric(Spec, abstract=True):
     def _normalise(self, items: Array, target: np.dtype[Any], axes_after_channel: int) -> Array:
         # Wide integers, such as timestamps, would lose digits before the mean is taken off.
         result = items.astype(np.result_type(items.dtype, target, np.float32), order="C")
+        overflows: list[bool] = []
         for name, operation in (("scale", np.multiply), ("mean", np.subtract), ("std", np.divide)):
             if (value := getattr(self, name)) is None:
                 continue
@@ -64,7 +65,10 @@ class Numeric(Spec, abstract=True):
                     f"{name} has shape {np.shape(value)}, which does not fit values of shape "
                     f"{items.shape[1:]}."
                 ) from None
-            operation(result, operand, out=result)
+            with np.errstate(over="call", call=lambda *_: overflows.append(True)):
+                operation(result, operand, out=result)
+        if overflows:
+            _refuse(np.isinf(result) & ~np.isinf(items), items, f"{result.dtype} once normalised")
         return result
 
 
@@ -99,7 +103,11 @@ def checked_cast(items: Array, target: np.dtype[Any]) -> Array:
             lost = ~((exact > limits.min - 1) & (exact < limits.max + 1))
         else:
             lost = np.isinf(result) & ~np.isinf(items)
+    _refuse(lost, items, str(target))
+    return result
+
+
+def _refuse(lost: Array, items: Array, target: str) -> None:
     if lost.any():
         place = tuple(np.argwhere(lost)[0])
         raise RowError(place[0], f"holds {items[place]}, which does not fit in {target}")
-    return result

@@ -48,12 +48,12 @@ def size_layouts(shape: Sequence[int | str], schema: Schema) -> list[Layout]:
 
 
 def shapes_by_value(
-    shape: Sequence[int | str], size_columns: Sequence[Column], row_of: Array
+    shape: Sequence[int | str], size_columns: Sequence[Column], row_of: Array, is_ragged: bool
 ) -> list[Shape | None]:
     """Each value's shape, or None if a size is missing.
 
-    A named feature gives one size or several. Where a row has many values, they either take an
-    equal share of its sizes each, or else all have the same.
+    A named feature gives one size or several. In ragged rows, each value takes an equal share of
+    them, if they divide so; otherwise all of a row's values have the same.
     """
     named = []
     for column in size_columns:
@@ -71,7 +71,7 @@ def shapes_by_value(
             sizes = next(given) if isinstance(size, str) else [size]
             share, uneven = divmod(len(sizes), totals[row])
             start = (place - firsts[row]) * share
-            found += sizes if uneven else sizes[start : start + share]
+            found += sizes if uneven or not is_ragged else sizes[start : start + share]
         shapes.append(tuple(found) if is_whole else None)
     return shapes
 
@@ -133,7 +133,9 @@ class Raw(Decoded):
                     arrange(layout, columns[0], self._view(data, len(sizes), shape), {}, default)
                 )
             row_of = owners(layout, columns[0], len(sizes))
-            shapes = shapes_by_value(self.shape if shape is None else shape, columns[1:], row_of)
+            shapes = shapes_by_value(
+                self.shape if shape is None else shape, columns[1:], row_of, layout.is_ragged
+            )
             items, faults = self._view_each(data, sizes, shapes, shape)
             return self._finish(arrange(layout, columns[0], items, faults, default))
 

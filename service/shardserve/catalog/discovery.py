@@ -205,12 +205,27 @@ def _by_folder(listing: _Listing, sidecars: dict[Path, list[Version]]) -> list[F
         groups: dict[naming.Group, list[ShardFile]] = defaultdict(list)
         for shard in _in_order(shards):
             groups[naming.group_of(shard.path.name, declared)].append(shard)
+        _join_partly_compressed(groups)
         parts = [listing.root.name or "root", *folder.relative_to(listing.root).parts]
         for group, named in naming.name_groups(parts, groups).items():
             warnings = naming.gaps(shard.path.name for shard in groups[group])
+            warnings += naming.hidden_splits(shard.path.name for shard in groups[group])
             family = f"{listing.root}:{named.family}"
             datasets.append(Found(named.name, family, groups[group], warnings))
     return datasets
+
+
+def _join_partly_compressed(groups: dict[naming.Group, list[ShardFile]]) -> None:
+    """Sets that differ only in their suffix are one, unless they both have some shard."""
+
+    def numbers(group: naming.Group) -> set[int]:
+        return {member[1] for s in groups[group] if (member := naming.numbered(s.path.name))}
+
+    first: dict[object, naming.Group] = {}
+    for group in [group for group in groups if group.shard_set]:
+        twin = first.setdefault((group.shard_set and group.shard_set[:2], group.split), group)
+        if not numbers(twin) & numbers(group):
+            groups[twin] = _in_order(groups[twin] + groups.pop(group))
 
 
 def _joined(name: str, shards: list[ShardFile]) -> Found:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 SPLITS = ("train", "val", "valid", "validation", "eval", "dev", "test")
 
 _NUMBERED = re.compile(r"(?P<stem>.*?)[-_.]?(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>.*)", re.S)
+_HINT = re.compile(r"(?<![a-zA-Z])(?i:train|test|valid|eval)|Train|Test|Valid|Eval")
 _SHARD_SUFFIX = r"\.(tfrecords?|tfrec|tfr|records?)"
 _SUFFIXES = re.compile(rf"({_SHARD_SUFFIX}|\.(gz|gzip|zlib|zz|z))+$", re.I)
 _LIKE_A_SHARD = re.compile(rf"{_SHARD_SUFFIX}($|[-._])|\d-of-\d|^part-([mr]-)?\d{{5}}", re.I)
@@ -82,7 +83,11 @@ def name_groups(folder: Sequence[str], groups: Collection[Group]) -> dict[Group,
     names = {}
     for group, label in labels.items():
         folder_split = split_of(".".join(folder))
-        repeats = group.split is not None and _split_pattern([group.split]).search(".".join(folder))
+        # Beside other splits, it needs its own, whatever words the folder's name has.
+        is_alone = len({other.split for other in groups}) == 1
+        repeats = (
+            is_alone and group.split and _split_pattern([group.split]).search(".".join(folder))
+        )
         parts = [*folder, label, None if repeats else group.split]
         family = [without_split(part, group.split or folder_split) for part in folder]
         names[group] = Named(_join(parts), _join([*family, label or _label(group, 1)]))
@@ -110,9 +115,9 @@ def gaps(file_names: Iterable[str]) -> list[str]:
     """A warning for each `-of-N` set that lacks some of its files."""
     sets: dict[ShardSet, set[int]] = defaultdict(set)
     for member in filter(None, map(numbered, file_names)):
-        sets[member[0]].add(member[1])
+        sets[member[0]._replace(suffix="")].add(member[1])
     warnings = []
-    for (stem, total, suffix), numbers in sets.items():
+    for (stem, total, _), numbers in sets.items():
         if len(numbers) >= total:
             continue
         first = int(total in numbers and 0 not in numbers)  # Some writers count from one.
@@ -121,11 +126,20 @@ def gaps(file_names: Iterable[str]) -> list[str]:
         more = ", ..." if total - len(numbers) > len(missing) else ""
         warnings.append(
             printable(
-                f"{stem}-?????-of-{total:05}{suffix} has a gap: {total - len(numbers)} of its "
+                f"{stem}-?????-of-{total:05} has a gap: {total - len(numbers)} of its "
                 f"{total} shards are missing ({', '.join(missing)}{more})."
             )
         )
     return warnings
+
+
+def hidden_splits(file_names: Iterable[str]) -> list[str]:
+    """A warning if names such as `training` and `testData` hint at splits that were joined."""
+    hinted = {words[-1].lower(): name for name in file_names if (words := _HINT.findall(name))}
+    if len(hinted) < 2:
+        return []
+    one, other = map(printable, sorted(hinted.values())[:2])
+    return [f"{one} and {other} look like different splits, but are one dataset; see NAME=PATH."]
 
 
 def repeated(names: Iterable[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """From the tallies of shards to the schema of a dataset."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardserve.formats.example import VALUE_TYPES
 from shardserve.formats.tally import NO_RANGE, FeatureTally, Range, Tally, widen
@@ -74,7 +74,9 @@ def infer_schema(
             name = f"feature_lists/{name}" if tally.is_list else f"{name}_"
         keys[name] = key
         mine = alone.features.get(key) or FeatureTally(*key)
-        features.append(_feature(name, tally, mine.present, records))
+        feature = _feature(name, tally, mine.present, records)
+        # Splits may disagree on a type, and each must still be able to read its own values.
+        features.append(replace(feature, type=_type_of(mine)) if any(mine.filled) else feature)
         warnings += _warnings(name, tally, mine)
     if shared.keys_overflowed:
         warnings.append(f"The schema holds only {len(keys):,} of the records' keys.")

@@ -8,7 +8,7 @@ from isal import isal_zlib
 
 Compression = Literal["none", "gzip", "zlib"]
 
-_IsalError = cast(type[Exception], isal_zlib.error)
+IsalError = cast(type[Exception], isal_zlib.error)
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _INPUT_BYTES = 1 << 17
 _OUTPUT_BYTES = 1 << 20
@@ -37,7 +37,7 @@ def inflate(
             given += len(data)
             yield data
         return
-    except (_IsalError, InflateError):
+    except (IsalError, InflateError):
         trouble = file.tell() - 2 * step
 
     # A failing call keeps its output to itself. So go again, a byte at a time near the fault,

@@ -15,6 +15,8 @@ from shardserve_client.columns import Array
 from shardserve_client.specs.images import MAX_PIXELS
 from shardserve_client.specs.raw import Misfit
 
+from . import png
+
 _JPEG_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 _GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)
@@ -28,6 +30,9 @@ def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Arr
         return np.ascontiguousarray(decode_image(data, 4, "uint8", exif)).view("<f4")
     kind = _format(data)
     try:
+        if kind == "PNG":
+            check_size(*png.declared_size(data))
+            data = memoryview(png.verified(data))
         if kind == "JPEG":
             pixels = _decode_jpeg(data, channels)
         else:

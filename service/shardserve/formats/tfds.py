@@ -27,6 +27,7 @@ _OLDER_KINDS = {
     "LabeledImage": "image",
     "Video": "video",
     "Audio": "audio",
+    "Text": "text",
     "BBoxFeature": "boundingBox",
 }
 _MAX_SIDECAR_BYTES = 64 << 20
@@ -124,7 +125,12 @@ def _leaves(node: dict[str, Any], outer: _Leaf) -> Iterator[_Leaf]:
     elif kind:
         shape = content.get("shape") or ((4,) if kind == "boundingBox" else ())
         sizes = shape.get("dimensions", ()) if isinstance(shape, dict) else shape
-        usual = {"boundingBox": "float32", "image": "uint8", "video": "uint8"}.get(kind, "int64")
+        usual = {
+            "boundingBox": "float32",
+            "image": "uint8",
+            "video": "uint8",
+            "text": "string",
+        }.get(kind, "int64")
         leaf = replace(
             outer,
             kind=kind,
@@ -159,7 +165,8 @@ def _add_spec(hints: Hints, leaf: _Leaf, schema: Schema) -> None:
     # Each item is one bytes value.
     if len(leaf.sequences) > 1:
         raise _Unsupported("it is encoded, in nested sequences")
-    options["ragged"] = leaf.sequences == (-1,)
+    # Rows of one item would lose their axis, and items' own shapes come a row at a time.
+    options["ragged"] = leaf.sequences in ((-1,), (1,)) or (has_own_shape and bool(leaf.sequences))
     if leaf.optional:
         options["default"] = b""
     if leaf.kind != "image":

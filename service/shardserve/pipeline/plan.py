@@ -38,7 +38,7 @@ class Order(Strict):
         BLOCK_SIZE, ge=1, le=MAX_BATCH_SIZE, description="Records in a run of the block shuffle."
     )
     seed: int = Field(0, ge=-(2**63), lt=2**64)
-    epoch: Count = 0
+    epoch: int = Field(0, ge=0, le=2**62)
     position: Count = Field(0, description="Records of the first epoch that are already done.")
     epochs: Positive | None = Field(1, description="Null for an endless stream.")
     steps: Positive | None = Field(None, description="Stop after this many batches.")

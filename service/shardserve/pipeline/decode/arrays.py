@@ -19,14 +19,15 @@ def decode_tensors(spec: Tensor, task: Task) -> list[Column]:
         tensor, shape = allowance.admit(decode_tensor(values[number])), spec.shape
         if shape is not None and not _fits(tensor.shape, shape):
             raise Misfit(f"should have shape {shape}, but has {tensor.shape}")
-        if spec.stored_dtype not in (None, tensor.dtype.name):
+        if spec.stored_dtype not in (None, _type_name(tensor)):
             raise Misfit(f"should be {spec.stored_dtype}, but is {_type_name(tensor)}")
         if spec._converts and tensor.dtype == object:
-            raise Misfit("should be numbers, but is strings")
+            raise Misfit("should be numbers, but is bytes")
         tensors[number] = tensor
 
     faults = attempt_each(work, len(values), 0)
-    first = next(iter(tensors.values()), np.empty(0, spec.stored_dtype or np.float32))
+    wanted = object if spec.stored_dtype == "bytes" else spec.stored_dtype or np.float32
+    first = next(iter(tensors.values()), np.empty(0, wanted))
     rows, dtype = task.columns[0], first.dtype.str
     if not spec._is_dense:
         blank = np.empty(0, dtype)
@@ -50,7 +51,7 @@ def _fits(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _type_name(tensor: Array) -> str:
-    return "strings" if tensor.dtype == object else tensor.dtype.name
+    return "bytes" if tensor.dtype == object else tensor.dtype.name
 
 
 def decode_sounds(spec: Audio, task: Task) -> list[Column]:

@@ -40,7 +40,8 @@ class Geometry(NamedTuple):
         return x_scale, x_shift, y_scale, y_shift, height, width, self.down.size, self.across.size
 
 
-IDENTITY: tuple[float, ...] = (1.0, 0.0, 1.0, 0.0, 1.0, 1.0, 1.0, 1.0)
+IDENTITY: tuple[float, ...] = (1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+"""The summary for a row that has no image."""
 
 
 class Luck(NamedTuple):

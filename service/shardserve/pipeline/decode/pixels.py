@@ -30,7 +30,7 @@ class Painter:
         self.dtype = np.dtype("f4" if task.layout.type == "float32" else stored.newbyteorder("="))
         self._stored_dtype = np.dtype(task.layout.type) if self._is_listed else stored
         self._shapes = spec.stored_shape and shapes_by_value(
-            spec.stored_shape, task.columns[1:], row_of
+            spec.stored_shape, task.columns[1:], row_of, task.layout.is_ragged
         )
         self._decoding = (spec.channels, stored.name, spec.exif)
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)

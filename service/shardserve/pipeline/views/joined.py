@@ -20,7 +20,7 @@ class JoinedTable(Table):
         self.starts = offsets_of(np.array([table.records for table in tables]))
         self.key = repr([table.key for table in tables])
         self.schema = merge_schemas([table.schema for table in tables])
-        self.preset = merge_presets([table.preset for table in tables])
+        self.preset = merge_presets([table.preset for table in tables], self.schema)
         self.snapshots = [snapshot for table in tables for snapshot in table.snapshots]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
