@@ -7,7 +7,7 @@ read. Data that fits needs none of this: it is fetched when first missed, and st
 import contextlib
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -58,6 +58,13 @@ def with_lookahead(view: Epochs, shuffle: Shuffle) -> Epochs:
         )
 
     record = size / sum(fetcher.records for fetcher in remote)
+
+    def check_reach(positions: int) -> None:
+        """A batch, or a window of bucketing or packing, is read all at once."""
+        if (needed := positions * record) > room:
+            what = f"Reading {positions:,} records at once from"
+            raise refuse(what, needed, "Lower the batch size, or raise --cache-size.")
+
     whole = sum(fetcher.inflated_size for fetcher in remote)
     largest = max(fetcher.largest_inflated for fetcher in remote)
     if largest > room or (shuffle.kind and whole > room):
@@ -75,14 +82,14 @@ def with_lookahead(view: Epochs, shuffle: Shuffle) -> Epochs:
         return view
     if not shuffle.kind:
         span = max(1, int(min(_UNSHUFFLED_BYTES, room / 4) / record))
-        return _Lookahead(view, span, fetches_next=2 * largest < room)
+        return _Lookahead(view, span, check_reach, fetches_next=2 * largest < room)
 
     span = _window_span(view.count, shuffle.block_size)
     window = span * record + -(-span // shuffle.block_size) * PAGE_BYTES
     if (needed := window * _ROOM_FOR_ONE) <= room:
-        return _Lookahead(view, span, fetches_next=window * _ROOM_FOR_TWO <= room)
+        return _Lookahead(view, span, check_reach, fetches_next=window * _ROOM_FOR_TWO <= room)
     if record >= _WORTH_A_REQUEST_BYTES:  # Then a part of a window can be fetched alone.
-        return _Lookahead(view, max(1, int(room / 4 / record)), fetches_next=True)
+        return _Lookahead(view, max(1, int(room / 4 / record)), check_reach, fetches_next=True)
     fitting = int((room / _ROOM_FOR_ONE / WINDOW_BLOCKS - PAGE_BYTES) / record)
     smaller = f"Use block_size={fitting} or less, or raise" if fitting > 0 else "Raise"
     raise refuse(
@@ -100,7 +107,10 @@ def _window_span(count: int, block_size: int) -> int:
 class _Lookahead:
     """A view whose records are in the cache by the time that it has named them."""
 
-    def __init__(self, view: Epochs, span: int, fetches_next: bool) -> None:
+    def __init__(
+        self, view: Epochs, span: int, check_reach: Callable[[int], None], fetches_next: bool
+    ) -> None:
+        self._check_reach = check_reach
         self.table, self.key, self.count = view.table, view.key, view.count
         self._view, self._span, self._fetches_next = view, span, fetches_next
         snapshots = view.table.snapshots
@@ -111,10 +121,12 @@ class _Lookahead:
 
     def records(self, positions: Numbers, epoch: int, shuffle: Shuffle) -> Numbers:
         if len(positions):
-            first, last = int(positions.min()) // self._span, int(positions.max()) // self._span
-            for number in range(first, min(last, first + 1) + 1):
+            least, greatest = int(positions.min()), int(positions.max())
+            self._check_reach(greatest - least + 1)
+            last = greatest // self._span
+            for number in range(least // self._span, last + 1):
                 self._await(epoch, number, shuffle)
-            is_well_in = int(positions.max()) % self._span >= self._span // 4
+            is_well_in = greatest % self._span >= self._span // 4
             if self._fetches_next and is_well_in and (last + 1) * self._span < self.count:
                 self._begin(epoch, last + 1, shuffle, is_awaited=False)
         return self._view.records(positions, epoch, shuffle)
