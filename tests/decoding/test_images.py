@@ -103,7 +103,7 @@ def test_real_images(tf, path, key):
     for data, ours, small in zip(batch[key], batch["x"], batch["small"], strict=True):
         theirs = tf.io.decode_image(data, 3)
         assert distance(ours, theirs) == 0
-        assert distance(small, tf.image.resize(theirs, (64, 48))) <= 0.51
+        assert distance(small, tf.image.resize(theirs, (64, 48))) <= 0.55
 
 
 SOURCES = [picture(h, w, seed=h) for h, w in [(37, 53), (200, 150), (1, 1), (2, 90), (64, 64)]]
@@ -131,7 +131,7 @@ def test_resizing(tf, dataset_of, monkeypatch, method, antialias):
 @pytest.mark.parametrize("channels", [1, 4])
 def test_resizing_other_channels_and_types(tf, dataset_of, channels):
     source = picture(channels=channels)
-    for dtype, scale, within in [("uint8", 1, 0.51), (">u2", 257, 0.6), ("float32", 0.01, 1e-5)]:
+    for dtype, scale, within in [("uint8", 1, 0.55), (">u2", 257, 0.6), ("float32", 0.01, 1e-5)]:
         stored = (source * np.array(scale, dtype)).astype(dtype)
         spec = ss.Image((20, 70), stored_shape=stored.shape, stored_dtype=dtype)
         (ours,) = read(dataset_of([{"x": stored.tobytes()}]), spec)["x"]
@@ -151,14 +151,14 @@ def test_fits_and_layout(tf, dataset_of):
     batch = read(dataset, specs)
     for row, source in enumerate(sources):
         shape = np.array(source.shape[:2])
-        assert distance(batch["pad"][row], tf.image.resize_with_pad(source, 60, 45)) <= 0.51
+        assert distance(batch["pad"][row], tf.image.resize_with_pad(source, 60, 45)) <= 0.55
         for name, size, scale in [
             ("crop", (50, 80), max((50, 80) / shape)),
             ("eval", (224, 224), 256 / shape.min()),
         ]:
             resized = tf.image.resize(source, np.rint(shape * scale).astype(int))
             assert (
-                distance(batch[name][row], tf.image.resize_with_crop_or_pad(resized, *size)) <= 0.51
+                distance(batch[name][row], tf.image.resize_with_crop_or_pad(resized, *size)) <= 0.55
             )
     assert distance(batch["planar"], batch["eval"].transpose(0, 3, 1, 2)) == 0
 

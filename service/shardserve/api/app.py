@@ -33,6 +33,7 @@ from .streaming import Workshop
 def create_app(catalog: Catalog) -> FastAPI:
     """The app starts the catalog's indexing, and stops it."""
     decode.configure(catalog.settings)
+    decode.preload()
     workshop, store = Workshop(catalog.settings), StatisticsStore(catalog)
 
     @asynccontextmanager

@@ -34,6 +34,9 @@ def read_batch(
 def resample(*arrays: NDArray[Any]) -> None:
     """Takes the source, the rows' places and weights, the columns', and the array to fill."""
 
+def bilinear(*arrays: NDArray[Any]) -> None:
+    """The same, for uint8 and two taps, in fixed point."""
+
 def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
 def select_instructions(portable: bool, /) -> tuple[str, str]:
     """Name the checksum and integer code now in use. Not safe while other threads read."""

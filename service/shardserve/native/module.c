@@ -329,7 +329,8 @@ static bool as_taps(const Py_buffer *places, size_t outputs, Taps *taps) {
            !strcmp(weights->format, "f");
 }
 
-static PyObject *py_resample(PyObject *module, PyObject *args) {
+static PyObject *run_resampler(PyObject *args,
+                               bool (*kernel)(const Picture *, Taps, Taps, const Picture *)) {
     enum { SOURCE, ROWS, COLUMNS = 3, OUT = 5, ARRAYS };
     Py_buffer views[ARRAYS];
     int held = 0;
@@ -348,13 +349,21 @@ static PyObject *py_resample(PyObject *module, PyObject *args) {
                 as_taps(&views[COLUMNS], out.width, &across);
     if (done) {
         Py_BEGIN_ALLOW_THREADS
-        done = resample(&source, down, across, &out);
+        done = kernel(&source, down, across, &out);
         Py_END_ALLOW_THREADS
     }
     while (held--) PyBuffer_Release(&views[held]);
     if (done) Py_RETURN_NONE;
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the pictures and taps do not fit");
     return NULL;
+}
+
+static PyObject *py_resample(PyObject *module, PyObject *args) {
+    return run_resampler(args, resample);
+}
+
+static PyObject *py_bilinear(PyObject *module, PyObject *args) {
+    return run_resampler(args, bilinear);
 }
 
 /* The rest */
@@ -399,6 +408,7 @@ static PyMethodDef functions[] = {
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
     {"resample", py_resample, METH_VARARGS, NULL},
+    {"bilinear", py_bilinear, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

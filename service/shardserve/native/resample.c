@@ -35,8 +35,8 @@ DEFINE_BLEND(blend_bytes, uint8_t)
 DEFINE_BLEND(blend_floats, float)
 
 /* Each pixel is handled as four channels; the next one overwrites what is spare. */
-INLINE void blend_across(float *out, const float *line, Taps taps, size_t count, size_t width,
-                         size_t channels) {
+INLINE void blend_across(float *out, const float *line, Taps taps, size_t width, size_t channels) {
+    size_t count = taps.count;
     for (size_t x = 0; x < width; x++, taps.places += count, taps.weights += count) {
         Pixel sum = *(const Pixel *)(line + taps.places[0] * channels) * taps.weights[0];
         for (size_t tap = 1; tap < count; tap++)
@@ -65,9 +65,7 @@ INLINE bool resample_rows(const Picture *source, Taps down, Taps across, const P
         else blend_bytes(line, source, down, left * channels, right * channels);
         down.places += down.count;
         down.weights += down.count;
-        /* A constant count lets the compiler unroll the usual, bilinear, case. */
-        if (across.count == 2) blend_across(row, line, across, 2, out->width, channels);
-        else blend_across(row, line, across, across.count, out->width, channels);
+        blend_across(row, line, across, out->width, channels);
         if (out->is_float) memcpy(out->data + y * out->stride, row, size * sizeof(float));
         else round_to_bytes(out->data + y * out->stride, row, size);
     }
@@ -87,9 +85,9 @@ static bool resample_avx2(const Picture *source, Taps down, Taps across, const P
 #endif
 
 void resample_select(bool portable) {
+    bilinear_select(portable);
     resample = resample_portable;
 #if defined(__x86_64__)
     if (!portable && __builtin_cpu_supports("avx2")) resample = resample_avx2;
 #endif
-    (void)portable;
 }

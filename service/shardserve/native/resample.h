@@ -19,9 +19,13 @@ typedef struct {
 } Taps;
 
 void resample_select(bool portable);
+void bilinear_select(bool portable);
 
 /* The pictures have one type and the same channels, four at most. Returns false if a tap lies
  * outside the source, or when out of memory. */
 extern bool (*resample)(const Picture *source, Taps down, Taps across, const Picture *out);
+
+/* The same for bytes and two taps that add up to one, in fixed point. */
+bool bilinear(const Picture *source, Taps down, Taps across, const Picture *out);
 
 #endif

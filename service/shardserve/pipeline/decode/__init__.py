@@ -18,13 +18,18 @@ from ..meter import meter
 from .items import Task
 from .shared import configure
 
-__all__ = ["Decoder", "configure"]
+__all__ = ["Decoder", "configure", "preload"]
+
+
+def preload() -> None:
+    """Import the codecs now, so that a server's first batch does not wait for them."""
+    _decoder_of(Image())
 
 
 def _decoder_of(spec: Spec) -> Callable[[Any, Task], list[Column]] | None:
     if not isinstance(spec, Image | Video | Tensor | Audio):
         return None
-    from . import arrays, pixels  # Most datasets never need the codecs loaded.
+    from . import arrays, pixels  # Commands that decode nothing start sooner without the codecs.
 
     decoders: dict[type[Spec], Callable[[Any, Task], list[Column]]] = {
         Image: pixels.decode_images,

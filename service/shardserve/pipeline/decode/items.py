@@ -16,7 +16,8 @@ from shardserve_client.specs.raw import Misfit
 
 from . import shared
 
-_PARALLEL_BYTES = 4096
+PARALLEL_BYTES = 4096
+"""Items smaller than this are not worth a second thread."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def attempt_each(work: Callable[[int], Any], count: int, size: int) -> dict[int,
         except Misfit as misfit:
             faults[number] = str(misfit)
 
-    shared.for_each(attempt, count, in_parallel=size >= count * _PARALLEL_BYTES)
+    shared.for_each(attempt, count, in_parallel=size >= count * PARALLEL_BYTES)
     return faults
 
 

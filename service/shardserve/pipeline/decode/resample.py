@@ -5,6 +5,7 @@ ones that it blends and their weights. Cropping slices the taps, and flipping re
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,28 +21,34 @@ Taps = tuple[Array, Array]
 _CUBIC_TABLE_SIZE = 1024
 
 
+class _Layout(NamedTuple):
+    """What a geometry comes to. Without taps, the window is copied as it is."""
+
+    region: tuple[slice, slice]
+    window: tuple[slice, slice]
+    target: tuple[slice, slice]
+    has_padding: bool
+    taps: tuple[Taps, Taps] | None
+
+
 def render(
     source: Array, geometry: Geometry, method: Interpolation, antialias: bool, out: Array
 ) -> None:
     """Write all of `out`. Both arrays are `[H, W, C]`, of one type, and may be any views."""
-    down, across, flipped = geometry
-    (top, bottom), (left, right) = _visible(down), _visible(across)
-    if (bottom - top, right - left) != out.shape[:2]:
+    layout = _lay_out(geometry, method, antialias)
+    if layout is None or layout.has_padding:
         out[...] = 0
-    if top >= bottom or left >= right:
+        if layout is None:
+            return
+        out = out[layout.target]
+    source = source[layout.region]
+    if layout.taps is None:
+        out[...] = source[layout.window][:, :: -1 if geometry.flipped else 1]
         return
-    first = across.size - (right - across.offset) if flipped else left - across.offset
-    out = out[top - down.offset : bottom - down.offset, first : first + right - left]
-    source = source[
-        down.start : down.start + down.length, across.start : across.start + across.length
-    ]
-    order = -1 if flipped else 1
-    if (down.length, across.length) == (down.resized, across.resized):
-        out[...] = source[top:bottom, left:right][:, ::order]
-        return
-    rows = _taps(down.length, down.resized, top, bottom, 1, method, antialias)
-    columns = _taps(across.length, across.resized, left, right, order, method, antialias)
-    if method == "nearest" and source.dtype != np.uint8:  # No arithmetic, which would spread NaN.
+    rows, columns = layout.taps
+    if source.dtype == np.uint8:
+        _blend(source, rows, columns, out, in_fixed_point=method == "bilinear" and not antialias)
+    elif method == "nearest":  # No arithmetic, which would spread NaN.
         out[...] = source[rows[0], columns[0].T]
     elif source.dtype == np.uint16:
         exact = np.empty(out.shape, np.float32)
@@ -51,24 +58,62 @@ def render(
         _blend(source, rows, columns, out)
 
 
+@lru_cache(maxsize=256)
+def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Layout | None:
+    """None if only padding shows."""
+    down, across, flipped = geometry
+    (top, bottom), (left, right) = _visible(down), _visible(across)
+    if top >= bottom or left >= right:
+        return None
+    taps = None
+    if (down.length, across.length) != (down.resized, across.resized):
+        order = -1 if flipped else 1
+        rows = _taps(down.length, down.resized, top, bottom, 1, method, antialias)
+        taps = rows, _taps(across.length, across.resized, left, right, order, method, antialias)
+    first = across.size - (right - across.offset) if flipped else left - across.offset
+    return _Layout(
+        (_span(down.start, down.length), _span(across.start, across.length)),
+        (slice(top, bottom), slice(left, right)),
+        (_span(top - down.offset, bottom - top), _span(first, right - left)),
+        (bottom - top, right - left) != (down.size, across.size),
+        taps,
+    )
+
+
+def _span(start: int, length: int) -> slice:
+    return slice(start, start + length)
+
+
 def _visible(axis: Axis) -> tuple[int, int]:
     return max(axis.offset, 0), min(axis.offset + axis.size, axis.resized)
 
 
-def _blend(source: Array, rows: Taps, columns: Taps, out: Array) -> None:
-    if not native.enabled:
+def _blend(
+    source: Array, rows: Taps, columns: Taps, out: Array, in_fixed_point: bool = False
+) -> None:
+    if native.enabled:
+        target = out if _has_packed_rows(out) else np.empty(out.shape, out.dtype)
+        kernel = native.kernels.bilinear if in_fixed_point else native.kernels.resample
+        kernel(source if _has_packed_rows(source) else source.copy(), *rows, *columns, target)
+        if target is not out:
+            out[...] = target
+    elif in_fixed_point:
+        across = _blend_axis(source.swapaxes(0, 1), _in_fixed_point(columns)).swapaxes(0, 1)
+        out[...] = (_blend_axis(across >> 7, _in_fixed_point(rows)) + (1 << 20)) >> 21
+    else:
         blended = _blend_axis(_blend_axis(source, rows).swapaxes(0, 1), columns).swapaxes(0, 1)
         out[...] = (blended + 0.5).clip(0, 255) if out.dtype == np.uint8 else blended
-        return
-    target = out if _has_packed_rows(out) else np.empty(out.shape, out.dtype)
-    source = source if _has_packed_rows(source) else source.copy()
-    native.kernels.resample(source, *rows, *columns, target)
-    if target is not out:
-        out[...] = target
+
+
+def _in_fixed_point(taps: Taps) -> Taps:
+    second = (taps[1][:, 1] * (1 << 14) + 0.5).astype(np.int32)
+    return taps[0], np.stack([(1 << 14) - second, second], axis=1)
 
 
 def _has_packed_rows(pixels: Array) -> bool:
-    return bool(pixels[0].flags.c_contiguous and pixels.strides[0] > 0 and pixels.flags.aligned)
+    flags = pixels.flags
+    is_packed = flags.c_contiguous or (pixels[0].flags.c_contiguous and pixels.strides[0] > 0)
+    return bool(is_packed and flags.aligned)
 
 
 def _blend_axis(pixels: Array, taps: Taps) -> Array:

@@ -65,6 +65,8 @@ class _Shared:
         self.cache = PixelCache(settings.decode_cache)
         self.threads = settings.threads
         self.pool = ThreadPoolExecutor(self.threads, "shardserve-decode")
+        self.busy: set[int] = set()
+        """The threads that are decoding now."""
 
 
 _shared: _Shared | None = None
@@ -93,13 +95,20 @@ def for_each(work: Callable[[int], Any], count: int, in_parallel: bool) -> None:
     """Call `work` on each number below `count`. Small jobs would only fight for Python's lock."""
     shared, numbers = _current(), iter(range(count))
 
-    def drain() -> None:
-        for number in numbers:
-            work(number)
+    def drain(is_helper: bool) -> None:
+        shared.busy.add(threading.get_ident())
+        try:
+            # When other batches have taken up the cores, helping would only add to the fight.
+            while not is_helper or len(shared.busy) <= shared.threads:
+                if (number := next(numbers, None)) is None:
+                    break
+                work(number)
+        finally:
+            shared.busy.discard(threading.get_ident())
 
-    helpers = min(shared.threads, count) - 1 if in_parallel else 0
-    futures = [shared.pool.submit(drain) for _ in range(helpers)]
-    drain()
+    helpers = min(shared.threads - len(shared.busy), count) - 1 if in_parallel else 0
+    futures = [shared.pool.submit(drain, True) for _ in range(helpers)]
+    drain(False)
     for future in futures:
         if not future.cancel():
             future.result()
@@ -108,6 +117,7 @@ def for_each(work: Callable[[int], Any], count: int, in_parallel: bool) -> None:
 def _after_fork() -> None:
     if _shared is not None:  # The parent's threads are gone, and one may have held the lock.
         _shared.pool = ThreadPoolExecutor(_shared.threads, "shardserve-decode")
+        _shared.busy.clear()
         _shared.cache.lock = threading.Lock()
 
 
