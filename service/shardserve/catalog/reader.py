@@ -33,8 +33,6 @@ from .indexer import Shard
 
 MAX_BATCH_BYTES = 2 << 30
 
-_FETCH_TRIES = 6
-
 
 class Place(NamedTuple):
     """Where a record is stored. In a compressed shard, offsets count inflated bytes."""
@@ -162,11 +160,8 @@ class ColumnReader:
             fetcher.cache.hits += 1
             return result
         fetcher.cache.misses += 1
-        # In a small cache, another thread's fetch may evict ours before we have read it.
-        for _ in range(_FETCH_TRIES):
-            fetcher.fetch(indices)
-            if reader.handle is None:
-                break
+        fetcher.fetch(indices)
+        if reader.handle is not None:
             if not isinstance(result := self.read_natively(indices), int):
                 return result
             reader.mend_mirrors(indices)
