@@ -28,6 +28,7 @@ def test_a_table_is_converted_once_and_again_when_it_changes(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_workers_serve_sources_that_the_config_describes(tmp_path):
     write_file(tmp_path / "rows.dat", b"1:a\n:b\n")
     write_file(tmp_path / "more.jsonl", b'{"id": 5}\n')

@@ -92,6 +92,7 @@ def test_a_signal_stops_the_server_despite_a_paused_reader(data, number, workers
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_2000_shards_under_256_open_files(tmp_path):
     for number in range(2000):
         write_shard(tmp_path / "many" / f"part-{number}", [{"id": number}])

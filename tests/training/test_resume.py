@@ -81,6 +81,7 @@ def test_any_chain_of_resumes_gives_the_unbroken_run(
     legs=st.lists(st.tuples(SIZES, st.integers(1, 6)), min_size=1, max_size=4),
     final=SIZES,
 )
+@pytest.mark.slow
 def test_each_record_is_seen_once_whatever_the_sizes_become(
     local, small_windows, view, count, last, order, legs, final
 ):
