@@ -1,0 +1,19 @@
+"""Nothing that a release offered is taken away, and nothing is offered by accident."""
+
+import pytest
+import surface
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        pytest.param(part, marks=[pytest.mark.slow] * (part is surface.adapters), id=part.__name__)
+        for part in surface.SURFACES
+    ],
+)
+def test_the_surface_is_as_promised(part):
+    promised, today = surface.promised(part), set(part())
+    gone, new = ("\n".join(sorted(facts)) for facts in (promised - today, today - promised))
+    assert not gone, f"Users rely on these, which have changed or gone:\n{gone}"
+    record = f"python tests/contract/surface.py {part.__name__}"
+    assert not new, f"These are new. To promise them for good, run `{record}`:\n{new}"
