@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 
 HERE = Path(__file__).parent
@@ -26,16 +28,22 @@ class Options:
     only: Sequence[str]
     dali_python: str | None
 
+    def wants(self, name: str) -> bool:
+        return not self.only or name in self.only
+
     def choose(self, workloads: Iterable[str]) -> list[str]:
         """Those that were asked for, written first if they are not there yet."""
-        chosen = [name for name in workloads if not self.only or name in self.only]
-        if missing := [name for name in chosen if not (self.data / name).is_dir()]:
+        chosen = list(filter(self.wants, workloads))
+        self.require(chosen)
+        return chosen
+
+    def require(self, workloads: Iterable[str]) -> None:
+        if missing := [name for name in workloads if not (self.data / name).is_dir()]:
             with tempfile.TemporaryDirectory(dir=self.data) as partial:
                 command = [sys.executable, HERE / "workloads.py", partial, *missing]
                 subprocess.run(command, check=True, stdout=sys.stderr)
                 for name in missing:
                     Path(partial, name).rename(self.data / name)
-        return chosen
 
 
 def measure(script: str, *arguments: object, python: str = sys.executable) -> dict[str, Any]:
@@ -53,6 +61,11 @@ class Server:
     process: psutil.Process
     peak_memory: int = 0
     """Resident bytes, mapped files aside."""
+
+    def wait_until_ready(self) -> None:
+        with httpx.Client(base_url=self.url, timeout=None, trust_env=False) as http:
+            while http.get("/readyz").status_code != 200:
+                time.sleep(0.1)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from harness import HERE, Options
 
-SUITES = ("throughput", "indexing", "images", "training", "writing", "inspection")
+USUAL_SUITES = (
+    "throughput", "indexing", "images", "training", "writing", "inspection", "cold", "concurrency"
+)  # fmt: skip
+LONG_SUITES = ("scale", "soak")
+SUITES = USUAL_SUITES + LONG_SUITES
 
 
 def has_dali() -> bool:
@@ -17,7 +21,12 @@ def has_dali() -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"of {', '.join(USUAL_SUITES)}; and, only if named, {' and '.join(LONG_SUITES)}",
+    )
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
     parser.add_argument("--data", type=Path, default=HERE / "data", help="written if absent")
     parser.add_argument("--seconds", type=float, default=5, help="of each timed span")
@@ -32,5 +41,5 @@ if __name__ == "__main__":
         parser.error(f"there is no suite {unknown!r}")
     args.data.mkdir(parents=True, exist_ok=True)
     options = Options(args.data.resolve(), args.seconds, args.rounds, args.only, args.dali_python)
-    for suite in args.suites or SUITES:
+    for suite in args.suites or USUAL_SUITES:
         importlib.import_module(suite).run(options)
