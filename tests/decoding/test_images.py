@@ -26,6 +26,8 @@ IMAGES = {
     "jpeg grey": encode(GREY, "JPEG"),
     "jpeg one pixel": encode(RGB[:1, :1], "JPEG"),
     "jpeg with stray bytes": JPEG[:20] + b"\1\2\3" + JPEG[20:],
+    "jpeg of JFIF 2": JPEG[:11] + b"\2" + JPEG[12:],
+    "jpeg of JFIF 2, with stray bytes": JPEG[:11] + b"\2" + JPEG[12:20] + b"\1" + JPEG[20:],
     "jpeg with a tail": JPEG + b"trailing",
     "png": PNG,
     "png grey": encode(GREY),

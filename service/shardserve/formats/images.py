@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import re
 import struct
-from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -15,17 +13,21 @@ from shardserve_client.columns import Array
 from shardserve_client.specs.images import MAX_PIXELS
 from shardserve_client.specs.raw import Misfit
 
-from . import png
+from . import jpeg, png
 
 _JPEG_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
-_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 _GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)
 _ORIENTATION = 0x0112
 _FAILURES = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 
-def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Array:
-    """`[H, W, channels]`. A float32 image is a PNG whose four channels are the float's bytes."""
+def decode_image(
+    data: memoryview, channels: int, dtype: str, exif: bool, region: jpeg.Region | None = None
+) -> Array:
+    """`[H, W, channels]`; pixels outside `region` may be left unwritten.
+
+    A float32 image is a PNG whose four channels are the float's bytes.
+    """
     if dtype == "float32":
         return np.ascontiguousarray(decode_image(data, 4, "uint8", exif)).view("<f4")
     kind = _format(data)
@@ -34,7 +36,7 @@ def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Arr
             check_size(*png.declared_size(data))
             data = memoryview(png.verified(data))
         if kind == "JPEG":
-            pixels = _decode_jpeg(data, channels)
+            pixels = _decode_jpeg(data, channels, None if exif else region)
         else:
             pixels = _decode_with_pillow(data, kind, channels, wide=dtype == "uint16")
     except Image.DecompressionBombError:
@@ -70,35 +72,20 @@ def check_size(height: int, width: int) -> None:
         raise Misfit("has no pixels")
 
 
-def _decode_jpeg(data: memoryview, channels: int) -> Array:
+def _decode_jpeg(data: memoryview, channels: int, region: jpeg.Region | None) -> Array:
+    if (pixels := jpeg.decode_usual(data, channels, region)) is not None:
+        return pixels
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
     except (ValueError, KeyError):  # TurboJPEG knows only the common chroma samplings.
         return _decode_with_pillow(data, "JPEG", channels, wide=False)
     check_size(height, width)
     is_inked = colours in ("CMYK", "YCCK")
-    options: dict[str, Any] = {"colorspace": "CMYK" if is_inked else _JPEG_COLOURS[channels]}
-    try:
-        pixels: Array = simplejpeg.decode_jpeg(data, fastdct=True, **options)
-    except ValueError:
-        # Like TensorFlow, put up with libjpeg's warnings, but not with a missing end.
-        tidy = _without_stray_bytes(bytes(data))
-        if tidy.rfind(b"\xff\xd9") < tidy.rfind(b"\xff\xda"):
-            raise ValueError("it is cut short") from None
-        pixels = simplejpeg.decode_jpeg(tidy, fastdct=True, strict=False, **options)
+    pixels = jpeg.decode_any(data, "CMYK" if is_inked else _JPEG_COLOURS[channels])
     if not is_inked:
         return pixels
     inks = (pixels if b"Adobe" in bytes(data) else ~pixels).astype(np.uint16)
     return _with_channels((inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8), channels)
-
-
-def _without_stray_bytes(jpeg: bytes) -> bytes:
-    """TurboJPEG stops at bytes between the header's segments, which libjpeg passes over."""
-    kept, at = [jpeg[:2]], 2
-    while (marker := _JPEG_MARKER.search(jpeg, at)) and marker[0] != b"\xff\xda":
-        at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
-        kept.append(jpeg[marker.start() : at])
-    return b"".join([*kept, jpeg[marker.start() :]]) if marker else jpeg
 
 
 def _open(data: memoryview, kind: str) -> ImageFile:

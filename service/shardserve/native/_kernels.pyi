@@ -37,6 +37,12 @@ def resample(*arrays: NDArray[Any]) -> None:
 def bilinear(*arrays: NDArray[Any]) -> None:
     """The same, for uint8 and two taps, in fixed point."""
 
+def jpeg_size(file: memoryview, /) -> tuple[int, int] | None:
+    """Height and width, if its header is of the usual kind."""
+
+def decode_jpeg(file: memoryview, top: int, left: int, out: NDArray[np.uint8], /) -> bool:
+    """Fill `out`, of 1 or 3 channels, with a window on it; or decline, and leave it to libjpeg."""
+
 def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
 def select_instructions(portable: bool, /) -> tuple[str, str]:
     """Name the checksum and integer code now in use. Not safe while other threads read."""

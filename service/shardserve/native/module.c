@@ -4,6 +4,7 @@
 
 #include "batch.h"
 #include "checksum.h"
+#include "jpeg.h"
 #include "order.h"
 #include "resample.h"
 #include "scan.h"
@@ -366,6 +367,46 @@ static PyObject *py_bilinear(PyObject *module, PyObject *args) {
     return run_resampler(args, bilinear);
 }
 
+static Span span_of(const Py_buffer *view) {
+    return (Span){view->buf, (const uint8_t *)view->buf + view->len};
+}
+
+static PyObject *jpeg_size(PyObject *module, PyObject *args) {
+    Py_buffer file;
+    Jpeg jpeg;
+    if (!PyArg_ParseTuple(args, "y*", &file)) return NULL;
+    bool is_usual = jpeg_read_header(span_of(&file), &jpeg);
+    PyBuffer_Release(&file);
+    return is_usual ? Py_BuildValue("nn", jpeg.height, jpeg.width) : Py_NewRef(Py_None);
+}
+
+static bool is_within(Py_ssize_t start, size_t size, size_t limit) {
+    return size && size <= limit && (size_t)start <= limit - size;
+}
+
+static PyObject *decode_jpeg(PyObject *module, PyObject *args) {
+    Py_buffer file, pixels;
+    Py_ssize_t top, left;
+    PyObject *array;
+    if (!PyArg_ParseTuple(args, "y*nnO", &file, &top, &left, &array)) return NULL;
+    if (PyObject_GetBuffer(array, &pixels, PyBUF_RECORDS) < 0) return refuse(&file, "");
+    Jpeg jpeg;
+    Picture out;
+    bool fits = jpeg_read_header(span_of(&file), &jpeg) && as_picture(&pixels, &out) &&
+                !out.is_float && out.channels % 2 && is_within(top, out.height, jpeg.height) &&
+                is_within(left, out.width, jpeg.width);
+    bool is_done = false;
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        is_done = jpeg_decode(&jpeg, (size_t)top, (size_t)left, &out);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&pixels);
+    if (!fits) return refuse(&file, "the window does not fit the JPEG");
+    PyBuffer_Release(&file);
+    return PyBool_FromLong(is_done);
+}
+
 /* The rest */
 
 static PyObject *permute(PyObject *module, PyObject *args) {
@@ -396,6 +437,7 @@ static PyObject *select_instructions(PyObject *module, PyObject *args) {
     int portable;
     if (!PyArg_ParseTuple(args, "p", &portable)) return NULL;
     resample_select(portable);
+    jpeg_select(portable);
     return Py_BuildValue("ss", checksum_select(portable), integers_select(portable));
 }
 
@@ -409,6 +451,8 @@ static PyMethodDef functions[] = {
     {"read_batch", read_batch, METH_VARARGS, NULL},
     {"resample", py_resample, METH_VARARGS, NULL},
     {"bilinear", py_bilinear, METH_VARARGS, NULL},
+    {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
+    {"decode_jpeg", decode_jpeg, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -421,6 +465,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     checksum_select(false);
     integers_select(false);
     resample_select(false);
+    jpeg_select(false);
     if (!(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec))) return NULL;
     return PyModule_Create(&definition);
 }

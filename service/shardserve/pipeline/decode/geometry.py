@@ -29,6 +29,12 @@ class Geometry(NamedTuple):
     across: Axis
     flipped: bool
 
+    @property
+    def region(self) -> tuple[slice, slice]:
+        """The rows and columns of the source that are resized."""
+        rows, columns = (slice(a.start, a.start + a.length) for a in (self.down, self.across))
+        return rows, columns
+
     def summary(self, height: int, width: int) -> tuple[float, ...]:
         """The scale and shift of x, those of y, the stored size, and the size made."""
         (x_scale, x_shift), (y_scale, y_shift) = (

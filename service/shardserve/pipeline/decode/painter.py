@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Painter:
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)
         # With augmentation the cache holds the whole image, and otherwise the finished one.
         self._is_random = spec._is_random
+        self._is_cropping = spec.fit == "random_resized_crop"
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
         self._allowance = Allowance()
 
@@ -78,9 +80,13 @@ class Painter:
             self._task.cache_hits.extend(bool(cached[n]) for n in numbers if keys[n])
             sources = {}
             for number in numbers:
+                if self._is_cropping and self._cache.is_full:
+                    keys[number] = None  # So only the crop need be decoded.
                 try:
                     hit = cached[number]
-                    sources[number] = hit.pixels if hit else self._source(orders[number].value)
+                    sources[number] = (
+                        hit.pixels if hit else self._source(orders[number], keys[number])
+                    )
                 except Misfit as misfit:
                     faults[number] = str(misfit)
             for number, source in sources.items():
@@ -96,10 +102,16 @@ class Painter:
             return None
         return hashlib.sha256(self._values[value]).digest(), self._cached_form
 
-    def _source(self, value: int) -> Array:
+    def _source(self, order: Order, key: Key | None) -> Array:
+        data = self._values[order.value]
         if self._shapes:
-            return self._raw(self._values[value], self._shapes[value])
-        return decode_image(self._values[value], *self._decoding)
+            return self._raw(data, self._shapes[order.value])
+        if key or not self._is_cropping:
+            return decode_image(data, *self._decoding)
+        return decode_image(data, *self._decoding, partial(self._region, order.luck))
+
+    def _region(self, luck: Luck, height: int, width: int) -> tuple[slice, slice]:
+        return choose_geometry(self._spec, height, width, luck).region
 
     def _finish(self, order: Order, source: Array, key: Key | None, cached: Cached | None) -> Made:
         if cached and not self._is_random:

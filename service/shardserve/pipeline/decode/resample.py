@@ -72,7 +72,7 @@ def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Lay
         taps = rows, _taps(across.length, across.resized, left, right, order, method, antialias)
     first = across.size - (right - across.offset) if flipped else left - across.offset
     return _Layout(
-        (_span(down.start, down.length), _span(across.start, across.length)),
+        geometry.region,
         (slice(top, bottom), slice(left, right)),
         (_span(top - down.offset, bottom - top), _span(first, right - left)),
         (bottom - top, right - left) != (down.size, across.size),

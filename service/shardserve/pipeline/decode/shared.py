@@ -30,6 +30,8 @@ class PixelCache:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = 0
+        self.is_full = False
+        """Set when an image finds no room and little is left."""
         self.lock = threading.Lock()
         self._entries: dict[Hashable, Cached] = {}
         self._slab: Array = np.empty(0, np.uint8)
@@ -53,6 +55,7 @@ class PixelCache:
         free = self.budget - self.used - _ENTRY_BYTES
         grant = 0 if size <= len(self._slab) else max(size, min(_SLAB_BYTES, free // 2))
         if grant > free:
+            self.is_full = free < _SLAB_BYTES
             return False
         if grant:
             self._slab = np.empty(grant, np.uint8)

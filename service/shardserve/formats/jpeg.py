@@ -1,0 +1,52 @@
+"""The usual JPEG by our own kernel, and any other by libjpeg-turbo. Their pixels are the same."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import simplejpeg
+
+from shardserve import native
+from shardserve_client.columns import Array
+from shardserve_client.specs.images import MAX_PIXELS
+
+Region = Callable[[int, int], tuple[slice, slice]]
+"""From a height and a width to the rows and columns that will be looked at."""
+
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
+_JFIF_VERSION = re.compile(rb"\A(\xff\xe0..JFIF\0).", re.DOTALL)
+_SCAN, _END = b"\xff\xda", b"\xff\xd9"
+
+
+def decode_usual(data: memoryview, channels: int, region: Region | None) -> Array | None:
+    """None unless the kernel takes it. Pixels outside `region` are left unwritten."""
+    size = native.kernels.jpeg_size(data) if native.enabled and channels != 4 else None
+    if size is None or size[0] * size[1] > MAX_PIXELS:
+        return None
+    pixels = np.empty((*size, channels), np.uint8)
+    rows, columns = region(*size) if region else (slice(0, None), slice(0, None))
+    is_done = native.kernels.decode_jpeg(data, rows.start, columns.start, pixels[rows, columns])
+    return pixels if is_done else None
+
+
+def decode_any(data: memoryview, colours: str) -> Array:
+    """Like TensorFlow, put up with libjpeg's warnings, but not with a missing end."""
+    options: dict[str, Any] = {"colorspace": colours, "fastdct": True}
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(data, **options)
+    except ValueError:
+        tidy = _with_tidy_header(bytes(data))
+        if tidy.rfind(_END) < tidy.rfind(_SCAN):
+            raise ValueError("it is cut short") from None
+        pixels = simplejpeg.decode_jpeg(tidy, strict=False, **options)
+    return pixels
+
+
+def _with_tidy_header(jpeg: bytes) -> bytes:
+    """TurboJPEG stops at stray bytes and at unknown JFIF versions, which libjpeg passes over."""
+    kept, at = [jpeg[:2]], 2
+    while (marker := _MARKER.search(jpeg, at)) and marker[0] != _SCAN:
+        at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+        kept.append(_JFIF_VERSION.sub(b"\\1\1", jpeg[marker.start() : at]))
+    return b"".join([*kept, jpeg[marker.start() :]]) if marker else jpeg

@@ -1,0 +1,221 @@
+/* A JPEG's scan, a row of MCUs at a time, so that what is half done stays in the cache. */
+#include "jpeg.h"
+
+#if defined(__x86_64__)
+#include "jpeg_pixels.h"
+
+enum { RST0 = 0xd0, EOI = 0xd9 };
+
+#define MARGIN 64 /* On both sides of a row, for vectors that overhang. */
+
+/* Two MCUs are read at a time, so that every block has a neighbour to share a tile with. */
+typedef struct {
+    Tile quantisers, tiles[2][2];
+    const Huffman *huffman;
+    size_t across, down;
+    uint8_t *samples; /* Two rows of MCUs, used in turn. */
+    size_t stride;
+    uint16_t *sums;
+    uint16_t dc;
+} Plane;
+
+typedef struct {
+    Plane planes[3];
+    const Jpeg *jpeg;
+    const Picture *out;
+    size_t top, left;
+    Span scan;
+    uint8_t *coded, *coded_end; /* The present restart interval, unstuffed. */
+    Bits bits;
+    size_t mcus_left, interval_left, intervals_begun;
+    uint8_t *line;
+} Decoder;
+
+static bool is_enabled;
+
+static size_t divide_up(size_t size, size_t unit) { return (size + unit - 1) / unit; }
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Less than a byte may be left over: libjpeg warns of more. */
+static bool is_interval_spent(const Decoder *decoder) {
+    return (size_t)bits_left(&decoder->bits, decoder->coded_end) < 8;
+}
+
+static bool begin_interval(Decoder *decoder) {
+    if (!is_interval_spent(decoder)) return false;
+    size_t interval = decoder->jpeg->restart_interval;
+    decoder->interval_left = interval ? least(interval, decoder->mcus_left) : decoder->mcus_left;
+    decoder->mcus_left -= decoder->interval_left;
+    int marker = decoder->mcus_left ? RST0 + (int)(decoder->intervals_begun++ % 8) : EOI;
+    decoder->coded_end = unstuff(&decoder->scan, marker, decoder->coded);
+    decoder->bits = (Bits){.next = decoder->coded};
+    for (int i = 0; i < 3; i++) decoder->planes[i].dc = 0;
+    return decoder->coded_end;
+}
+
+/* `side` is 0 for the left MCU of the two, and 1 for the right. */
+AVX2 __attribute__((noinline)) static bool read_mcu(Decoder *decoder, size_t side) {
+    if (!decoder->interval_left && !begin_interval(decoder)) return false;
+    decoder->interval_left--;
+    Bits bits = decoder->bits;
+    Plane *plane = decoder->planes, *end = plane + decoder->jpeg->component_count;
+    for (; plane < end; plane++)
+        for (size_t y = 0; y < plane->down; y++)
+            for (size_t x = side * plane->across; x < (side + 1) * plane->across; x++) {
+                int16_t *block = plane->tiles[y][x / 2].coefficients + x % 2 * 8;
+                if (!read_block(&bits, plane->huffman, &plane->dc, block)) return false;
+            }
+    decoder->bits = bits;
+    return bits_left(&bits, decoder->coded_end) >= 0;
+}
+
+AVX2 INLINE uint8_t *row_of(const Plane *plane, size_t y) {
+    return plane->samples + (y & (16 * plane->down - 1)) * plane->stride;
+}
+
+/* Turn two MCUs into samples, if they are wanted, and clear their tiles for the next. */
+AVX2 static void empty_tiles(Plane *plane, size_t mcu_row, size_t mcu_column, bool is_wanted) {
+    for (size_t y = 0; y < plane->down; y++) {
+        uint8_t *out = row_of(plane, (mcu_row * plane->down + y) * 8) + mcu_column * plane->across * 8;
+        for (size_t x = 0; x < plane->across; x++) {
+            Tile *tile = &plane->tiles[y][x];
+            if (is_wanted) inverse_dct(tile, &plane->quantisers, out + 16 * x, plane->stride);
+            Words zeros = {0};
+            __asm__("" : "+x"(zeros)); /* Or the compiler would call memset, which is slower. */
+            for (int i = 0; i < 8; i++) tile->rows[i] = zeros;
+        }
+    }
+}
+
+/* Whether `size` pixels from `start` meet the window, or hold chroma that is blended into it. */
+static bool is_near(size_t start, size_t size, size_t window_start, size_t window_size) {
+    return start <= window_start + window_size && window_start <= start + size;
+}
+
+AVX2 static bool read_mcu_row(Decoder *decoder, size_t row) {
+    const Picture *out = decoder->out;
+    size_t width = 8 * decoder->planes->across, height = 8 * decoder->planes->down;
+    size_t columns = divide_up(decoder->jpeg->width, width);
+    bool is_row_near = is_near(row * height, height, decoder->top, out->height);
+    for (size_t column = 0; column < columns; column += 2) {
+        if (!read_mcu(decoder, 0) || (column + 1 < columns && !read_mcu(decoder, 1))) return false;
+        bool is_wanted = is_row_near && is_near(column * width, 2 * width, decoder->left, out->width);
+        for (size_t i = 0; i < decoder->jpeg->component_count; i++)
+            empty_tiles(&decoder->planes[i], row, column, is_wanted && i < out->channels);
+    }
+    return true;
+}
+
+/* Blend chroma down the picture, for pixels `start` to `end` of row `y`. Edges are repeated. */
+AVX2 INLINE void sum_chroma(const Jpeg *jpeg, Plane *plane, size_t y, size_t start, size_t end) {
+    size_t own = y, other = y, width = divide_up(jpeg->width, 2);
+    if (jpeg->components->down == 2) {
+        own = y / 2;
+        other = y % 2 ? least(own + 1, (jpeg->height - 1) / 2) : own - (own > 0);
+    }
+    const uint8_t *near = row_of(plane, own), *far = row_of(plane, other);
+    uint16_t *sums = plane->sums;
+    for (size_t x = start / 2 - (start > 0); x <= end / 2; x += 16) {
+        Words samples = widen(near + x), sum = samples + samples + samples + widen(far + x);
+        memcpy(sums + x, &sum, sizeof sum);
+    }
+    sums[-1] = sums[0];
+    sums[width] = sums[width - 1];
+}
+
+AVX2 static void write_row(Decoder *decoder, size_t y) {
+    const Picture *out = decoder->out;
+    Plane *planes = decoder->planes;
+    const uint8_t *luma = row_of(planes, y);
+    uint8_t *target = out->data + (y - decoder->top) * out->stride, *line = decoder->line;
+    size_t left = decoder->left, start = left & ~(size_t)1, end = left + out->width;
+    if (out->channels == 1) {
+        memcpy(target, luma + left, out->width);
+        return;
+    }
+    if (decoder->jpeg->component_count == 1) {
+        Run grey = {(Words){0} + 128, (Words){0} + 128};
+        for (size_t x = start; x < end; x += 32) write_rgb(run_at(luma + x), grey, grey, line + 3 * x);
+    } else if (planes->across == 1) {
+        const uint8_t *cb = row_of(&planes[1], y), *cr = row_of(&planes[2], y);
+        for (size_t x = start; x < end; x += 32)
+            write_rgb(run_at(luma + x), run_at(cb + x), run_at(cr + x), line + 3 * x);
+    } else {
+        sum_chroma(decoder->jpeg, &planes[1], y, start, end);
+        sum_chroma(decoder->jpeg, &planes[2], y, start, end);
+        const uint16_t *cb = planes[1].sums, *cr = planes[2].sums;
+        uint16_t even = planes->down == 2 ? 8 : 4, odd = planes->down == 2 ? 7 : 8;
+        for (size_t x = start; x < end; x += 32)
+            write_rgb(run_at(luma + x), run_between(cb + x / 2, even, odd),
+                      run_between(cr + x / 2, even, odd), line + 3 * x);
+    }
+    memcpy(target, line + 3 * left, 3 * out->width);
+}
+
+static bool read_scan(Decoder *decoder) {
+    size_t height = 8 * decoder->planes->down, rows = divide_up(decoder->jpeg->height, height);
+    size_t y = decoder->top, bottom = y + decoder->out->height;
+    decoder->mcus_left = rows * divide_up(decoder->jpeg->width, 8 * decoder->planes->across);
+    for (size_t row = 0; row < rows; row++) {
+        if (!read_mcu_row(decoder, row)) return false;
+        /* The last row of pixels waits for the chroma below it. */
+        size_t ready = row + 1 < rows ? least(bottom, (row + 1) * height - 1) : bottom;
+        for (; y < ready; y++) write_row(decoder, y);
+    }
+    return is_interval_spent(decoder);
+}
+
+static bool prepare_planes(Decoder *decoder) {
+    static _Thread_local Huffman tables[3];
+    const JpegComponent *components = decoder->jpeg->components;
+    for (size_t i = 0; i < decoder->jpeg->component_count; i++) {
+        const JpegComponent *component = &components[i];
+        Plane *plane = &decoder->planes[i];
+        plane->across = component->across;
+        plane->down = component->down;
+        scale_quantisers(component->quantisers, &plane->quantisers);
+        bool shares = i && component->dc_table == component[-1].dc_table &&
+                      component->ac_table == component[-1].ac_table;
+        plane->huffman = shares ? plane[-1].huffman : &tables[i];
+        if (!shares && !huffman_build(&tables[i], component->dc_table, component->ac_table))
+            return false;
+    }
+    return true;
+}
+
+/* One allocation holds each plane's samples and sums, then the line, then the coded bytes. */
+static uint8_t *allocate_rows(Decoder *decoder) {
+    size_t stride = divide_up(decoder->jpeg->width, 64) * 64 + MARGIN, rows = 3;
+    for (size_t i = 0; i < 3; i++) rows += 16 * decoder->planes[i].down + 2;
+    uint8_t *memory = malloc(rows * stride + span_size(decoder->scan) + ENTROPY_SLACK), *at = memory;
+    if (!memory) return NULL;
+    for (Plane *plane = decoder->planes; plane < decoder->planes + 3; plane++) {
+        plane->stride = stride;
+        plane->samples = at;
+        at += (16 * plane->down + 2) * stride;
+        plane->sums = (uint16_t *)(at - 2 * stride + MARGIN);
+    }
+    decoder->line = at;
+    decoder->bits.next = decoder->coded = decoder->coded_end = at + 3 * stride;
+    return memory;
+}
+
+bool jpeg_decode(const Jpeg *jpeg, size_t top, size_t left, const Picture *out) {
+    if (!is_enabled) return false;
+    Decoder decoder = {.jpeg = jpeg, .out = out, .top = top, .left = left, .scan = jpeg->scan};
+    uint8_t *memory = prepare_planes(&decoder) ? allocate_rows(&decoder) : NULL;
+    bool is_done = memory && read_scan(&decoder);
+    free(memory);
+    return is_done;
+}
+
+void jpeg_select(bool portable) {
+    zigzag_build();
+    interleaving_build();
+    is_enabled = !portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+}
+
+#else
+bool jpeg_decode(const Jpeg *jpeg, size_t top, size_t left, const Picture *out) { return false; }
+void jpeg_select(bool portable) {}
+#endif
