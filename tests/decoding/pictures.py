@@ -57,3 +57,18 @@ def read(dataset, spec, **options):
 def distance(ours, theirs):
     assert np.shape(ours) == np.shape(theirs)
     return np.abs(ours.astype(float) - np.asarray(theirs).astype(float)).max()
+
+
+def any_jpeg(random):
+    height, width = random.integers(1, 70), random.integers(5, 110)
+    pixels = picture(height, width, random.choice([1, 3, 3, 3]), random.integers(1000))
+    if random.random() < 0.3:  # Long codes, and blocks that are full to their last coefficient.
+        pixels = random.integers(0, 2, pixels.shape, np.uint8) * np.uint8(255)
+    return encode(
+        pixels,
+        "JPEG",
+        quality=int(random.integers(1, 101)),
+        subsampling=int(random.integers(3)),
+        optimize=bool(random.integers(2)),
+        restart_marker_blocks=int(random.choice([0, 0, 1, 5])),
+    )

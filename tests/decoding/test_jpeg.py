@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import simplejpeg
-from pictures import encode, picture, read
+from pictures import any_jpeg, encode, picture, read
 
 import shardserve_client as ss
 from shardserve.native import kernels
@@ -14,21 +14,6 @@ pytestmark = pytest.mark.skipif(
     and kernels.select_instructions(False)[1] != "AVX2",
     reason="the kernel needs AVX2",
 )
-
-
-def any_jpeg(random):
-    height, width = random.integers(1, 70), random.integers(5, 110)
-    pixels = picture(height, width, random.choice([1, 3, 3, 3]), random.integers(1000))
-    if random.random() < 0.3:  # Long codes, and blocks that are full to their last coefficient.
-        pixels = random.integers(0, 2, pixels.shape, np.uint8) * np.uint8(255)
-    return encode(
-        pixels,
-        "JPEG",
-        quality=int(random.integers(1, 101)),
-        subsampling=int(random.integers(3)),
-        optimize=bool(random.integers(2)),
-        restart_marker_blocks=int(random.choice([0, 0, 1, 5])),
-    )
 
 
 def by_kernel(data, channels=3):

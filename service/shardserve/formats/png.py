@@ -9,6 +9,7 @@ from isal import isal_zlib
 from .compression import IsalError
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PALETTE = 3
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 # Where each pass of an interlaced image starts, and its steps: across, then down.
 _PASSES = [
@@ -35,6 +36,8 @@ def verified(data: memoryview) -> bytes:
             packed.append(whole[8:-4])
         elif kind in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
             kept.append(bytes(whole))
+    if data[25] == _PALETTE and not any(chunk[4:8] == b"PLTE" for chunk in kept):
+        raise ValueError("it has no palette")
     size = _inflated_size(data)
     try:
         rows = isal_zlib.decompressobj().decompress(b"".join(packed), size + 1)
