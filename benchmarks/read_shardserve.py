@@ -34,6 +34,13 @@ def records_per_second(batches: Iterator[ss.Batch], seconds: float) -> float:
     return count / elapsed
 
 
+def bytes_per_record(dataset: ss.Dataset, batch_size: int, features: dict[str, ss.Spec]) -> float:
+    """On the wire, over an epoch."""
+    stream = dataset.batches(batch_size, features)
+    records = sum(len(batch["id"]) for batch in stream)
+    return stream.stats.bytes / records
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
@@ -41,5 +48,15 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=5)
     args = parser.parse_args()
     with ss.Client(args.url) as client:
-        stream = client.dataset(args.name).batches(*WORKLOADS[args.name], epochs=None)
-        print(json.dumps({"records_per_s": round(records_per_second(stream, args.seconds))}))
+        dataset = client.dataset(args.name)
+        stream = dataset.batches(*WORKLOADS[args.name], epochs=None)
+        with stream:
+            rate = records_per_second(stream, args.seconds)
+        print(
+            json.dumps(
+                {
+                    "records_per_s": rate,
+                    "bytes_per_s": rate * bytes_per_record(dataset, *WORKLOADS[args.name]),
+                }
+            )
+        )

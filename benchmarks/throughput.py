@@ -28,17 +28,22 @@ def compare(name: str, options: Options) -> list[str]:
             ours = measure("read_shardserve.py", server.url, name, "--seconds", options.seconds)
         memory = max(memory, server.peak_memory)
         rates["Shardserve"].append(ours["records_per_s"])
+        socket = measure("bare_socket.py", options.seconds)
+        rates["wire"].append(ours["bytes_per_s"])
+        rates["socket"].append(socket["bytes_per_s"])
         for peer, rate in peer_rates(name, options, name in DALI_WORKLOADS).items():
             rates[peer].append(rate)
     rate = median(rates["Shardserve"])
     peers = [median(rates[peer]) if rates[peer] else None for peer in PEERS]
     cells = [f"{peer:,.0f} (**{rate / peer:.1f}x**)" if peer else "" for peer in peers]
-    return [name, f"{rate:,.0f}", *cells, f"{memory / 1e6:.0f} MB"]
+    wire, socket = median(rates["wire"]), median(rates["socket"])
+    share = f"{wire / 1e9:.2f} of {socket / 1e9:.1f} GB/s (**{wire / socket:.0%}**)"
+    return [name, f"{rate:,.0f}", *cells, share, f"{memory / 1e6:.0f} MB"]
 
 
 def run(options: Options) -> None:
     print_table(
         "Records a second, and Shardserve's ratio to each peer",
-        ("Workload", "Shardserve", *PEERS, "Server memory"),
+        ("Workload", "Shardserve", *PEERS, "Share of a bare socket", "Server memory"),
         (compare(name, options) for name in options.choose(WORKLOADS)),
     )
