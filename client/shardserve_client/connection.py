@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import socket
 import ssl
 import time
@@ -13,16 +14,20 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import Any
+from urllib.parse import unquote
 
 import httpx
 
-from . import wire
+from . import seal, wire
 from .errors import RequestError, ShardserveError, UnavailableError, from_problem
 from .transport import DirectTransport, body_reader
 
 _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
-_BUSY = (429, 502, 503, 504)
+_BUSY = (408, 429, 502, 503, 504)
+_TRIES_UNSEALED = 3
+# Behind a proxy each stream takes a connection. The server closes an idle one after 5 seconds.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4)
 
 
 class Busy(UnavailableError):
@@ -47,6 +52,8 @@ class Address:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host:
             raise RequestError(f"{self.url!r} is not a URL such as 'http://127.0.0.1:8000'.")
+        if self.token and not re.fullmatch(r"[ -~]*[!-~]", str(self.token)):
+            raise RequestError("The token must be printable ASCII, with no newline or space after.")
         if self.ca:
             _tls_context(self.ca)
 
@@ -61,16 +68,16 @@ class Connection:
 
     def ask(self, path: str, body: Any = None, patience: float = math.inf, **query: Any) -> Any:
         """Get JSON; or with a body, post it. `patience` shortens the timeout."""
-        with self._verifying():
-            response = self._pool(direct=False).request(
-                "GET" if body is None else "POST",
-                path,
-                params={name: value for name, value in query.items() if value is not None},
-                content=None if body is None else json.dumps(body),
-                headers=None if body is None else {"Content-Type": "application/json"},
-                timeout=_timeouts(min(self.address.timeout, patience)),
-            )
-        self._raise_for_status(response)
+        pool = self._pool(direct=False)
+        request = pool.build_request(
+            "GET" if body is None else "POST",
+            path,
+            params={name: value for name, value in query.items() if value is not None},
+            content=None if body is None else json.dumps(body),
+            headers=None if body is None else {"Content-Type": "application/json"},
+            timeout=_timeouts(min(self.address.timeout, patience)),
+        )
+        response = self._send(pool, path, request)
         try:
             return response.json()
         except ValueError:
@@ -81,23 +88,17 @@ class Connection:
         self, body: bytes, connected: Callable[[socket.socket], None]
     ) -> Iterator[Callable[[memoryview], int]]:
         """Post a plan, and give the response's `readinto`."""
+        pool, path = self._pool(direct=not _is_proxied(self.address.url)), "v1/batches"
         headers = {
             "Content-Type": "application/json",
             "Accept": wire.MEDIA_TYPE,
             "Accept-Encoding": "identity",
         }
-        with (
-            self._verifying(),
-            self._pool(direct=not _is_proxied(self.address.url)).stream(
-                "POST",
-                "v1/batches",
-                content=body,
-                headers=headers,
-                extensions={"connected": connected},
-            ) as response,
-        ):
-            self._raise_for_status(response)
-            if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
+        request = pool.build_request(
+            "POST", path, content=body, headers=headers, extensions={"connected": connected}
+        )
+        with contextlib.closing(self._send(pool, path, request)) as response:
+            if not _has_frames(response):
                 raise self._stranger(response)
             if proxied := response.extensions.get("network_stream"):
                 connected(proxied.get_extra_info("socket"))
@@ -106,6 +107,25 @@ class Connection:
     def close(self) -> None:
         for key in [key for key in self._pools if key[0] == os.getpid()]:
             self._pools.pop(key).close()
+
+    def _send(self, pool: httpx.Client, path: str, request: httpx.Request) -> httpx.Response:
+        """A successful response. One that nothing vouches for may come of a garbled header, so
+        it is asked for again; but servers without seals, and proxies, must be believed in the end.
+        """
+        wants_frames = request.headers["Accept"] == wire.MEDIA_TYPE
+        for _ in range(_TRIES_UNSEALED):
+            with self._verifying():
+                response = pool.send(request, stream=True)
+            if wants_frames and _has_frames(response):
+                break
+            with contextlib.closing(response):
+                if wants_frames and response.is_success:
+                    continue  # Unread, as it may be endless.
+                response.read()
+            if _is_sealed(path, response) or response.status_code in _BUSY:
+                break
+        self._raise_for_status(response)
+        return response
 
     def _pool(self, direct: bool) -> httpx.Client:
         # Forked children that shared a pool would read one another's answers.
@@ -121,6 +141,8 @@ class Connection:
                 timeout=_timeouts(timeout),
                 verify=tls(),
                 transport=DirectTransport(tls) if direct else None,
+                limits=_LIMITS,
+                trust_env=_is_proxied(url),  # httpx reads NO_PROXY by other rules.
             )
             self._pools.setdefault(key, pool)
         return self._pools[key]
@@ -145,7 +167,6 @@ class Connection:
     def _raise_for_status(self, response: httpx.Response) -> None:
         if response.is_success:
             return
-        response.read()
         try:
             error = from_problem(response.json())
         except (ValueError, KeyError, TypeError):
@@ -162,6 +183,26 @@ class Connection:
             "Shardserve answers. Is the URL right?",
             "unexpected_response",
         )
+
+
+def _has_frames(response: httpx.Response) -> bool:
+    return response.is_success and response.headers.get("Content-Type") == wire.MEDIA_TYPE
+
+
+def _is_sealed(path: str, response: httpx.Response) -> bool:
+    """Whether the answer is surely the server's, to the very request. Raises if surely not."""
+    request, status = response.request, response.status_code
+    if seal.HEADER not in response.headers or status == httpx.codes.NOT_ACCEPTABLE:
+        return False  # `Accept` is not under the seal.
+    ours = seal.Seal(
+        unquote(f"/{path}"), request.url.query, request.headers.get("Content-Type", "")
+    )
+    ours.add_body(request.content)
+    is_intact = response.headers[seal.HEADER] == ours.of(status, response.content)
+    # A name such as "/data" reaches the server changed through a proxy that tidies paths.
+    if not is_intact and status != httpx.codes.NOT_FOUND:
+        raise wire.FrameError("a request or its answer was changed on the way")
+    return is_intact
 
 
 def _timeouts(seconds: float) -> httpx.Timeout:

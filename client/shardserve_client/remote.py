@@ -7,15 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-
 from . import wire
 from .connection import Connection
 from .errors import (
     NotFoundError,
     RecordIndexError,
     RequestError,
-    ShardserveError,
     UnavailableError,
 )
 from .exchange import Exchange
@@ -76,7 +73,7 @@ class RemoteSource:
         for connection in self.connections:
             try:
                 place = connection.ask(path, fingerprint=description.fingerprint)
-            except (ShardserveError, httpx.TransportError):
+            except FAULTS:
                 continue
             return describe_place(place["shard"], place["record"], int(place["offset"]))
         return f"{description.name}, record {index}"

@@ -12,9 +12,9 @@ from .connection import Busy
 from .errors import ShardserveError, UnavailableError
 from .wire import FrameError
 
-FAULTS = (httpx.TransportError, FrameError, ShardserveError)
+FAULTS = (httpx.RequestError, FrameError, ShardserveError)
 
-_TRANSIENT = (httpx.TransportError, FrameError, Busy)
+_TRANSIENT = (httpx.RequestError, FrameError, Busy)
 _OF_ONE_SERVER = {"snapshot_gone", "unknown_dataset", "changed", "damaged"}
 
 logger = logging.getLogger("shardserve_client")

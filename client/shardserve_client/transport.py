@@ -109,7 +109,7 @@ class DirectTransport(httpx.BaseTransport):
         stream = DirectStream(sock, response)
         return httpx.Response(
             response.status,
-            headers=response.getheaders(),
+            headers=httpx.Headers(response.getheaders(), "latin-1").raw,  # As they were decoded.
             stream=stream,
             extensions={"readinto": stream.readinto},
         )

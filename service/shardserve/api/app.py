@@ -27,6 +27,7 @@ from . import (
 )
 from .headers import SafetyHeaders
 from .logs import RequestLog
+from .sealing import SealedAnswers
 from .streaming import Workshop
 
 
@@ -57,6 +58,7 @@ def create_app(catalog: Catalog) -> FastAPI:
     app.state.catalog, app.state.workshop, app.state.statistics = catalog, workshop, store
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=access.MAX_REQUEST_BYTES)
+    app.add_middleware(SealedAnswers)
     app.add_middleware(access.Guard, catalog.settings)
     app.add_middleware(SafetyHeaders)
     app.add_middleware(RequestLog)
