@@ -48,9 +48,11 @@ def test_looking_at_shards(data):
 def test_damage_fails_the_commands_that_would_mislead(data):
     assert run_cli("verify", data).returncode == 0
     write_file(data / "test.tfrecord", framed(numbered(3))[:-1])
-    for name in ("verify", "count"):
-        result = run_cli(name, data)
-        assert result.returncode == 1 and "test.tfrecord, record 2, byte offset 62" in result.stderr
+    place = "test.tfrecord, record 2, byte offset 62"
+    counting, verifying = run_cli("count", data), run_cli("verify", data)
+    assert (counting.returncode, verifying.returncode) == (1, 1) and place in counting.stderr
+    assert place in verifying.stdout and place not in verifying.stderr
+    assert "is damaged in 1 place" in verifying.stderr
     skipping = run_cli("count", data / "test.tfrecord", "--on-damage", "skip", check=True)
     assert skipping.stdout == "2\n" and "dropped 30 bytes in 1 place" in skipping.stderr
 

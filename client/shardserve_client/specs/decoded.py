@@ -66,8 +66,8 @@ def values_layout(feature: Feature, optional: bool, ragged: bool = False) -> Lay
 
 def owners(layout: Layout, column: Column, count: int) -> Array:
     """The row of each of a column's `count` values."""
-    if layout.width is not None and not layout.keep_steps:
-        return np.arange(count) // layout.width
+    if not layout.is_ragged:
+        return np.arange(count) // (layout.width or 1)
     ragged = rows.ragged_rows(np.empty(count, bool), column, 1)
     found = np.repeat(np.arange(len(ragged)), ragged.lengths)
     return np.repeat(found, ragged.values.lengths) if isinstance(ragged.values, Ragged) else found
@@ -84,12 +84,12 @@ def arrange(
     row_of = owners(layout, column, len(items)) if faults else np.empty(0, int)
     errors = {int(row_of[place]): faults[place] for place in sorted(faults, reverse=True)}
     value: Array | Ragged
-    if layout.width is None or layout.keep_steps:
+    if layout.is_ragged:
         value = rows.ragged_rows(items, column, 1)
         if default is not None:
             value, present = rows.fill_empty_rows(value, default[None]), value.lengths > 0
     else:
-        width = layout.width
+        width = layout.width or 1
         value = items.reshape(len(items) // width, width, *items.shape[1:]) if width > 1 else items
         for row in () if present is None else np.flatnonzero(~present).tolist():
             errors.pop(row, None)

@@ -8,8 +8,9 @@ import typer
 from shardserve import __version__, native
 from shardserve_client.errors import ShardserveError
 
-from . import convert, demo, export, inspect, serve
+from . import cache, convert, demo, export, head, inspect, serve, stats
 from .console import say
+from .groups import with_groups
 
 app = typer.Typer(
     help="Serve TFRecord shards as shuffled NumPy batches, without TensorFlow.",
@@ -18,8 +19,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, demo.demo, *inspect.COMMANDS, export.export):
-    app.command()(command)
+for command in (
+    *(serve.serve, demo.demo, inspect.ls, inspect.index, inspect.count, inspect.schema),
+    *(head.head, stats.stats, inspect.verify, cache.cache, export.export),
+):
+    app.command()(with_groups(command))
 app.add_typer(convert.app, name="convert")
 
 

@@ -88,7 +88,7 @@ def say_skipped(catalog: Catalog) -> None:
         say(f"Skipped {len(catalog.skipped) - _SHOWN:,} more; `shardserve ls --json` lists them.")
 
 
-def say_troubles(entry: Entry) -> None:
+def say_troubles(entry: Entry, has_listed_damage: bool = False) -> None:
     """A dataset's failure, or its warnings and damage."""
     snapshot = entry.outcome
     if not isinstance(snapshot, Snapshot):
@@ -96,11 +96,13 @@ def say_troubles(entry: Entry) -> None:
         return
     for warning in snapshot.warnings:
         say(f"Warning: {entry.name}: {warning}")
-    if refusal := snapshot.refusal():
+    places = counted(snapshot.damage_count, "place")
+    if has_listed_damage and snapshot.damage_count:
+        say(f"Error: {entry.name} is damaged in {places}; --on-damage skip serves the rest.")
+    elif refusal := snapshot.refusal():
         say(f"Error: {refusal}")
     elif snapshot.damage_count:
         for damage in list(snapshot.damage())[:_SHOWN]:
             say(f"Dropped from {entry.name}: {describe_damage(*damage)}.")
         lost = sum(shard.summary.damaged_bytes for shard in snapshot.shards)
-        places = counted(snapshot.damage_count, "place")
         say(f"Warning: {entry.name}: dropped {counted(lost, 'byte')} in {places}.")

@@ -26,7 +26,7 @@ _SHOWN_FIELDS = 40
 
 
 def head(
-    paths: options.Paths = None,
+    sources: options.Sources,
     limit: Annotated[
         int, Option("--limit", "-n", min=0, metavar="N", help="Records of each dataset.")
     ] = 5,
@@ -36,15 +36,9 @@ def head(
     where: Annotated[str | None, Option(metavar="EXPR", help="Only records that match.")] = None,
     search: Annotated[str | None, Option(metavar="TEXT", help="Only records with it.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every value whole.")] = False,
-    config: options.Config = None,
-    cache_dir: options.CacheDir = None,
-    cache_size: options.CacheSize = None,
-    on_damage: options.OnDamage = None,
-    threads: options.Threads = None,
 ) -> None:
     """Show the first records."""
-    flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
-    catalog = indexed_catalog(config, False, paths=paths, threads=threads, **flags)
+    catalog = indexed_catalog(sources)
     documents = []
     for place, snapshot in enumerate(snapshots_of(catalog)):
         names = choose_features(features, snapshot.schema)

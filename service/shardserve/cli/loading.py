@@ -1,13 +1,10 @@
 """A catalog for the commands that need no server."""
 
-from pathlib import Path
-from typing import Any
-
 from shardserve.catalog.catalog import Catalog
 from shardserve.convert.direct import with_sources_converted
 from shardserve.settings import Settings, load_settings
 
-from . import console, spreading, writing
+from . import console, options, spreading, writing
 
 
 def converted(settings: Settings) -> Settings:
@@ -15,14 +12,11 @@ def converted(settings: Settings) -> Settings:
     return with_sources_converted(settings, lambda: writing.reporting("Converting"))
 
 
-def indexed_catalog(config: Path | None, force: bool = False, **flags: Any) -> Catalog:
-    return indexed_on(None, config, force, **flags)
-
-
-def indexed_on(
-    cluster: "spreading.Cluster | None", config: Path | None, force: bool = False, **flags: Any
+def indexed_catalog(
+    sources: options.Sources, cluster: "spreading.Cluster | None" = None, force: bool = False
 ) -> Catalog:
-    settings = load_settings(config, **flags)
+    """With `force`, shards are read through whatever is cached, and nothing is converted."""
+    settings = load_settings(**vars(sources))
     catalog = Catalog(settings if force else converted(settings), force)
     if cluster:
         spreading.index(cluster, catalog)

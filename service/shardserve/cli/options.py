@@ -1,5 +1,6 @@
 """Arguments that several commands take. None means not given, so a setting can stand."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,3 +27,19 @@ Threads = Annotated[
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="Where to listen [127.0.0.1].")]
 Port = Annotated[int | None, Option(metavar="N", help="0 takes any free one [8000].")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Indexing:
+    """The settings of every command that reads shards."""
+
+    cache_dir: CacheDir = None
+    cache_size: CacheSize = None
+    on_damage: OnDamage = None
+    threads: Threads = None
+
+
+@dataclass(frozen=True)
+class Sources(Indexing):
+    paths: Paths = None
+    config: Config = None

@@ -22,10 +22,12 @@ def print_title(snapshot: Snapshot, note: str, is_first: bool) -> None:
     print(printable(f"{snapshot.name}: {console.counted(snapshot.records, 'record')}, {note}"))
 
 
-def conclude(catalog: Catalog, fails_on_damage: bool = False) -> None:
+def conclude(
+    catalog: Catalog, fails_on_damage: bool = False, has_listed_damage: bool = False
+) -> None:
     """Say what is wrong with each dataset, and exit with 1 if one is unfit."""
     for entry in catalog.entries.values():
-        console.say_troubles(entry)
+        console.say_troubles(entry, has_listed_damage)
     unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
     if any(entry.status in unfit for entry in catalog.entries.values()):
         raise typer.Exit(1)

@@ -10,7 +10,7 @@ from shardserve.pipeline.statistics.report import Distribution, FeatureStatistic
 from shardserve.pipeline.statistics.store import StatisticsStore
 
 from . import console, options, spreading
-from .loading import indexed_on
+from .loading import indexed_catalog
 from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
 
 _SHOWN_VALUES = 3
@@ -18,20 +18,12 @@ _FEW_NUMBERS = 10
 
 
 def stats(
-    paths: options.Paths = None,
-    as_json: options.AsJson = False,
-    config: options.Config = None,
-    cache_dir: options.CacheDir = None,
-    cache_size: options.CacheSize = None,
-    on_damage: options.OnDamage = None,
-    threads: options.Threads = None,
-    ray: spreading.Ray = None,
+    sources: options.Sources, as_json: options.AsJson = False, ray: spreading.Ray = None
 ) -> None:
     """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
-    flags = {"cache_dir": cache_dir, "cache_size": cache_size, "on_damage": on_damage}
     documents = []
     with spreading.joined(ray) as cluster, contextlib.ExitStack() as stack:
-        catalog = indexed_on(cluster, config, False, paths=paths, threads=threads, **flags)
+        catalog = indexed_catalog(sources, cluster)
         store = StatisticsStore(catalog, spreading.digester(cluster))
         stack.callback(store.close)
         for place, snapshot in enumerate(snapshots_of(catalog)):

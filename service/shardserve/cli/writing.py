@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,26 +11,40 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 from typer import Option
 
 from shardserve.catalog.naming import printable
-from shardserve.convert.output import UNSPLIT
+from shardserve.convert.output import UNSPLIT, Arrangement, parse_splits
 from shardserve.convert.reading import Report
+from shardserve.convert.shards import Sharding
 
 from . import console
 
-Out = Annotated[Path, Option(metavar="DIR", help="The folder to make.")]
-Split = Annotated[
-    str | None, Option(metavar="NAME=FRACTION,...", help="Such as train=0.8,test=0.2.")
-]
-Shuffle = Annotated[bool, Option("--shuffle", help="Put the records in a random order.")]
-Seed = Annotated[int, Option(metavar="N", help="Decides every random choice.")]
-Compression = Annotated[
-    Literal["none", "gzip", "zlib"], Option(case_sensitive=False, help="Of each whole shard.")
-]
-ShardSize = Annotated[
-    str | None, Option(metavar="BYTES", help="The most in a shard, uncompressed [256MiB].")
-]
-ShardRecords = Annotated[int | None, Option(metavar="N", help="The most records in a shard.")]
-Shards = Annotated[int | None, Option(metavar="N", help="Make so many, of equal length.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the shards that are in --out.")]
+
+@dataclass(frozen=True)
+class Destination:
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to make.")]
+    split: Annotated[
+        str | None, Option(metavar="NAME=FRACTION,...", help="Such as train=0.8,test=0.2.")
+    ] = None
+    shuffle: Annotated[bool, Option("--shuffle", help="Put the records in a random order.")] = False
+    seed: Annotated[int, Option(metavar="N", help="Decides every random choice.")] = 0
+    compression: Annotated[
+        Literal["none", "gzip", "zlib"], Option(case_sensitive=False, help="Of each whole shard.")
+    ] = "none"
+    shard_size: Annotated[
+        str | None, Option(metavar="BYTES", help="The most in a shard, uncompressed [256MiB].")
+    ] = None
+    shard_records: Annotated[
+        int | None, Option(metavar="N", help="The most records in a shard.")
+    ] = None
+    shards: Annotated[int | None, Option(metavar="N", help="Make so many, of equal length.")] = None
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the shards that are in --out.")
+    ] = False
+
+    def arrangement(self) -> Arrangement:
+        return Arrangement(parse_splits(self.split), self.shuffle, self.seed)
+
+    def sharding(self) -> Sharding:
+        return Sharding.of(self.compression, self.shard_size, self.shard_records, self.shards)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.choosing import choose_dataset
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.settings import Settings
 from shardserve_client import Dataset, source, wire
@@ -33,7 +34,7 @@ class _Opened:
     def __init__(self, settings: Settings, name: str | None) -> None:
         self.settings = settings
         self._catalog = Catalog(settings)
-        self._name = _choose(self._catalog, name)
+        self._name = choose_dataset(self._catalog, name, "name=")
         self._catalog.start(only=self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,16 +116,3 @@ class LocalFrames:
         except UnavailableError:  # The cache went bad, and is being rebuilt.
             self._job = Job(self._lookup, self._plan)
             return self._job.build(step)
-
-
-def _choose(catalog: Catalog, name: str | None) -> str:
-    names = list(catalog.entries)
-    matches = [n for n in names if name is None or n.endswith(f".{name}")]
-    if name is not None and (name in names or not matches):
-        return catalog.entry(name).name
-    if len(matches) > 1:
-        raise RequestError(
-            f"The path holds several datasets: {', '.join(matches)}. Choose one with name=, or "
-            "join them all by opening 'NAME=PATH'."
-        )
-    return matches[0]
