@@ -28,6 +28,7 @@ HEADER = struct.Struct("<QI")
 CHECKSUM = struct.Struct("<I")
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+_MAX_AXES = 64
 _SMALL = 1 << 14
 _OPENING = '{"__metadata__":'
 _parse_json_at = json.JSONDecoder().raw_decode
@@ -135,8 +136,10 @@ def read_frame(readinto: Callable[[memoryview], int]) -> Frame:
     header = bytearray(HEADER.size)
     _fill(readinto, memoryview(header))
     length = HEADER.unpack(header)[0]
-    if header != record_header(length) or length > MAX_FRAME_BYTES:
+    if header != record_header(length):
         raise FrameError("a frame's header is garbled")
+    if length > MAX_FRAME_BYTES:
+        raise FrameError(f"a frame declares {length:,} bytes; the limit is {MAX_FRAME_BYTES:,}")
     memory = np.empty(length + CHECKSUM.size, np.uint8)
     _fill(readinto, memory.data)
     payload = memory[:length]
@@ -144,8 +147,8 @@ def read_frame(readinto: Callable[[memoryview], int]) -> Frame:
         raise FrameError("a frame fails its checksum")
     try:
         return _decode(payload)
-    except (ValueError, TypeError, KeyError, AttributeError, struct.error) as error:
-        raise FrameError(f"a frame is not in the safetensors layout: {error}") from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error) as error:
+        raise FrameError(f"a frame is not in the safetensors layout: {error!s:.200}") from error
 
 
 def _fill(readinto: Callable[[memoryview], int], memory: memoryview) -> None:
@@ -161,17 +164,26 @@ def _decode(payload: Array) -> Frame:
     if not header.startswith(_OPENING):
         raise ValueError("the metadata does not come first")
     metadata, end = _parse_json_at(header, len(_OPENING))
+    "".join(metadata.values())  # The quickest check that all are strings.
+    entries, size = _parse_entries(header[end:].rstrip(" \t\r\n"))
+    if start + size != len(payload):
+        raise ValueError("the tensors do not fill it")
     data = payload[start:]
-    tensors = {
-        name: np.ndarray(shape, dtype, data, offset)
-        for (name, dtype, shape), offset in _parse_entries(header[end:].rstrip())
-    }
-    return Frame(dict(metadata), tensors)
+    tensors = {name: np.ndarray(shape, dtype, data, at) for (name, dtype, shape), at in entries}
+    return Frame(metadata, tensors)
 
 
 @lru_cache(maxsize=32)
-def _parse_entries(entries: str) -> list[tuple[_Form, int]]:
-    return [
-        ((name, _DTYPES[entry["dtype"]], tuple(entry["shape"])), entry["data_offsets"][0])
-        for name, entry in json.loads("{" + entries.removeprefix(",")).items()
-    ]
+def _parse_entries(entries: str) -> tuple[list[tuple[_Form, int]], int]:
+    """Each tensor with its offset, and their size. They must lie end to end."""
+    described = json.loads("{" + entries.removeprefix(",")).items()
+    found, end = [], 0
+    for name, entry in sorted(described, key=lambda item: item[1]["data_offsets"]):
+        dtype, shape = _DTYPES[entry["dtype"]], tuple(entry["shape"])
+        if len(shape) > _MAX_AXES or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"{name!r} has no possible shape")
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        if entry["data_offsets"] != [start, end]:
+            raise ValueError(f"{name!r} is not where its shape and the others put it")
+        found.append(((name, dtype, shape), start))
+    return found, end

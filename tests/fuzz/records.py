@@ -89,10 +89,14 @@ def scan(scanner, data):
     return scanner.scan(memoryview(data + b"\xff" * native.SLACK), len(data), 2**40)
 
 
-def open_reader(path):
+def open_snapshot(path):
     with Catalog(load_settings(paths=[str(path)])) as catalog:
         catalog.wait()
-        return catalog.snapshot(path.stem).reader
+        return catalog.snapshot(path.stem)
+
+
+def open_reader(path):
+    return open_snapshot(path).reader
 
 
 def plain(column, type):

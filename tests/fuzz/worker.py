@@ -27,6 +27,7 @@ def load_kernels(library):
 
 def main(name, folder, first, cases, seconds):
     os.environ["SHARDSERVE_CACHE_DIR"] = str(Path(folder, "cache"))
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     if library := os.environ.get("FUZZ_KERNELS"):
         load_kernels(library)
     else:  # ASan reserves terabytes, and has a limit of its own.

@@ -8,7 +8,7 @@ from shardserve_client.errors import RequestError
 from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec, spec_from_json, spec_to_json
 
-from .hints import Hints, SidecarError
+from .hints import MISREADINGS, Hints, SidecarError, read_sidecar
 
 NAME = "shardserve.json"
 VERSION = 1
@@ -36,7 +36,7 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
     if path is None:
         return None
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_sidecar(path))
         if (version := document["version"]) != VERSION:
             raise SidecarError(f"{path.name} is of version {version!r}; only {VERSION} is known.")
         specs = {name: spec_from_json(spec) for name, spec in document["specs"].items()}
@@ -46,8 +46,8 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
         }
     except RequestError as error:
         raise SidecarError(f"{path.name} has a bad spec: {error}") from None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise SidecarError(f"{path.name} cannot be read ({error!r}).") from None
+    except MISREADINGS as error:
+        raise SidecarError(f"{path.name} cannot be read ({error!r:.200}).") from None
     # A sparse feature may be in none of one split's records.
     held = {name: spec for name, spec in specs.items() if (spec.key or name) in schema}
     return Hints(specs=held, class_names=class_names)

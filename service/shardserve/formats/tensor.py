@@ -11,6 +11,7 @@ from shardserve_client.specs.raw import Misfit
 from .messages import MalformedError, define, parse
 
 MAX_TENSOR_BYTES = 1 << 30
+_MAX_AXES = 32
 
 _Tensor = define(
     "Tensor",
@@ -60,13 +61,17 @@ def decode_tensor(data: memoryview) -> Array:
     try:
         tensor = parse(_Tensor, bytes(data))
         dimensions = parse(_Shape, b"".join(tensor.shape)).dimensions
+        if len(dimensions) > _MAX_AXES:
+            raise Misfit(f"declares {len(dimensions):,} axes; a tensor may have {_MAX_AXES}")
         shape = tuple(_last(parse(_Dimension, dimension).size, 0) for dimension in dimensions)
     except MalformedError:
         raise Misfit("is not a serialized tensor") from None
     if (number := _last(tensor.dtype, 0)) not in _TYPES:
         raise Misfit(f"is not a serialized tensor of a known type: its dtype is number {number}")
     room = math.prod(size or 1 for size in shape) * np.dtype(_TYPES[number][0]).itemsize
-    if min(shape, default=0) < 0 or len(shape) > 32 or room > MAX_TENSOR_BYTES:
+    if number == _STRING and tensor.strings:  # The last is repeated to fill the shape.
+        room += max(0, math.prod(shape) - len(tensor.strings)) * len(tensor.strings[-1])
+    if min(shape, default=0) < 0 or room > MAX_TENSOR_BYTES:
         raise Misfit(f"declares shape {shape}; a tensor may have {MAX_TENSOR_BYTES:,} bytes")
     values = _values(tensor, number, math.prod(shape))
     if number == _BFLOAT16:

@@ -14,7 +14,7 @@ from shardserve_client.errors import RequestError
 from shardserve_client.schema import Schema
 from shardserve_client.specs import Fixed, Image, Raw, Spec, VarLen
 
-from .hints import Hints, SidecarError
+from .hints import MISREADINGS, Hints, SidecarError, read_sidecar
 
 _OLDER_KINDS = {
     "FeaturesDict": "featuresDict",
@@ -30,7 +30,6 @@ _OLDER_KINDS = {
     "Text": "text",
     "BBoxFeature": "boundingBox",
 }
-_MAX_SIDECAR_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
     if not sidecar.exists():
         return _class_names_alone(folder, schema)
     try:
-        leaves = list(_leaves(json.loads(_read(sidecar)), _Leaf()))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        leaves = list(_leaves(json.loads(read_sidecar(sidecar)), _Leaf()))
+    except MISREADINGS as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise SidecarError(f"features.json cannot be read: {reason}.") from None
     hints = Hints()
@@ -74,12 +73,6 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
         if leaf.kind == "classLabel":
             _add_class_names(hints, folder, leaf.path, _stored_key(leaf))
     return hints
-
-
-def _read(path: Path) -> bytes:
-    if not path.is_file() or path.stat().st_size > _MAX_SIDECAR_BYTES:
-        raise ValueError(f"it is not a file of at most {_MAX_SIDECAR_BYTES:,} bytes")
-    return path.read_bytes()
 
 
 def _class_names_alone(folder: Path, schema: Schema) -> Hints | None:
@@ -96,7 +89,7 @@ def _add_class_names(hints: Hints, folder: Path, path: tuple[str, ...], key: str
     file = folder / f"{'-'.join(part.replace('/', '.') for part in path)}.labels.txt"
     try:
         if file.exists():
-            lines = (line.strip() for line in _read(file).decode("utf-8-sig").split("\n"))
+            lines = (line.strip() for line in read_sidecar(file).decode("utf-8-sig").split("\n"))
             hints.class_names[key] = list(filter(None, lines))
     except (OSError, ValueError) as error:
         hints.warnings.append(f"{file.name} cannot be read: {error}.")

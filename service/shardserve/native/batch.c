@@ -21,8 +21,8 @@ typedef struct {
     size_t row;
 } Lookup;
 
-INLINE bool is_blank(const Entry *entry) {
-    return entry->value.at == entry->value.end && entry->rest.at == entry->rest.end;
+static bool is_blank(Entry entry) {
+    return entry.value.at == entry.value.end && !next_part(&entry);
 }
 
 INLINE bool note_entry(void *context, const Entry *entry) {
@@ -30,7 +30,7 @@ INLINE bool note_entry(void *context, const Entry *entry) {
     int32_t number = keys_find(&lookup->keys, entry->key, entry->is_list);
     if (number < 0) return true;
     Found *found = &lookup->found[number];
-    if (UNLIKELY(found->row == lookup->row) && !is_blank(&found->entry)) {
+    if (UNLIKELY(found->row == lookup->row) && !is_blank(found->entry)) {
         found->earlier = found->entry;
         found->earlier_row = lookup->row;
     }
@@ -101,7 +101,7 @@ static Status add_row(Batch *batch, Lookup *lookup, Span record) {
         } else if (entry) {
             /* As in TensorFlow, a blank repeat does not hide a value from a fixed feature. */
             if (UNLIKELY(found->earlier_row == lookup->row) && request->width >= 0 &&
-                is_blank(entry))
+                is_blank(*entry))
                 entry = &found->earlier;
             status = read_context(*entry, &tally, &column->sink);
             if (status == OK) status = check_kind(tally, request);

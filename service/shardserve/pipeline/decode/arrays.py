@@ -8,15 +8,26 @@ from shardserve_client.columns import Array, Column
 from shardserve_client.specs import Audio, Tensor
 from shardserve_client.specs.raw import Misfit
 
-from .items import Allowance, Task, allocate, attempt_each, decoded_columns, split_values
+from .items import (
+    Allowance,
+    Task,
+    allocate,
+    attempt_each,
+    decoded_columns,
+    refuse_beyond_limit,
+    split_values,
+)
 
 
 def decode_tensors(spec: Tensor, task: Task) -> list[Column]:
-    values, allowance = split_values(task.columns[0]), Allowance()
+    values, size = split_values(task.columns[0]), 0
     tensors: dict[int, Array] = {}
 
     def work(number: int) -> None:
-        tensor, shape = allowance.admit(decode_tensor(values[number])), spec.shape
+        nonlocal size
+        tensor, shape = decode_tensor(values[number]), spec.shape
+        size += tensor.nbytes + (sum(map(len, tensor.flat)) if tensor.dtype == object else 0)
+        refuse_beyond_limit(size)
         if shape is not None and not _fits(tensor.shape, shape):
             raise Misfit(f"should have shape {shape}, but has {tensor.shape}")
         if spec.stored_dtype not in (None, _type_name(tensor)):

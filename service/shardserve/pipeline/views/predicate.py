@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardserve_client.arguments import MAX_INT64
 from shardserve_client.columns import Array, Column, object_array
 from shardserve_client.errors import RequestError, unknown_name
+from shardserve_client.lossless import MAX_EXACT_INTEGER
 from shardserve_client.schema import Feature, Schema, ValueType
 
 from .syntax import COMPARISONS, Node, fault, parse
@@ -24,6 +25,8 @@ _Test = Callable[[_Columns], Mask]
 
 _SIGNS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _COMPARE = dict(zip(COMPARISONS, _SIGNS, strict=True))
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+"""The least number that rounds to infinity."""
 _USAGE = {
     "len": "len(feature)",
     "has": "has(feature)",
@@ -121,7 +124,10 @@ class Predicate:
             (one, has_one), (other, has_other) = left.read(columns), right.read(columns)
             if not (left.type and right.type):
                 return np.zeros(np.broadcast(one, other).shape, bool)
-            result: Mask = compare(one, other) & has_one & has_other
+            if left.type != right.type:
+                one, other = _exact(one), _exact(other)
+            with np.errstate(invalid="ignore"):
+                result: Mask = compare(one, other) & has_one & has_other
             return result
 
         return test
@@ -188,8 +194,9 @@ class Predicate:
             needed = "a quoted string" if other.type == "bytes" else "a number"
             raise self._fault(node, f"expected {needed}, to compare with {other.type} values")
         if other.type == "float32":
-            return np.float32(value) if abs(value) < 3.4e38 else np.float64(value)
-        return int(value) if other.type == "int64" and _is_int64(value) else value
+            return np.float32(value) if abs(value) < _FLOAT32_OVERFLOW else np.float64(value)
+        # Beside a float, integers would be rounded.
+        return int(value) if other.type == "int64" and _is_whole(value) else value
 
     def _arguments(self, call: Node) -> tuple[Node, ...]:
         if call.value not in _USAGE:
@@ -219,5 +226,15 @@ class Predicate:
         return fault(self._text, node.at, problem)
 
 
+def _is_whole(number: float) -> bool:
+    return math.isfinite(number) and number == int(number)
+
+
 def _is_int64(number: float) -> bool:
-    return math.isfinite(number) and number == int(number) and -MAX_INT64 - 1 <= number <= MAX_INT64
+    return _is_whole(number) and -MAX_INT64 - 1 <= number <= MAX_INT64
+
+
+def _exact(values: Array) -> Array:
+    """NumPy compares integers with floats as doubles; Python rounds neither."""
+    is_wide = values.dtype.kind == "i" and (np.abs(values, dtype=float) > MAX_EXACT_INTEGER).any()
+    return values.astype(object) if is_wide else values
