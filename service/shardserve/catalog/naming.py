@@ -80,11 +80,11 @@ def name_groups(folder: Sequence[str], groups: Collection[Group]) -> dict[Group,
         labels = {group: _label(group, detail) for group in groups}
         if len({(label, group.split) for group, label in labels.items()}) == len(groups):
             break
+    folder_split = split_of(".".join(folder))
+    # Beside other splits, a group needs its own, whatever words the folder's name has.
+    is_alone = len({group.split for group in groups}) == 1
     names = {}
     for group, label in labels.items():
-        folder_split = split_of(".".join(folder))
-        # Beside other splits, it needs its own, whatever words the folder's name has.
-        is_alone = len({other.split for other in groups}) == 1
         repeats = (
             is_alone and group.split and _split_pattern([group.split]).search(".".join(folder))
         )
@@ -108,6 +108,8 @@ def _join(parts: Iterable[str | None]) -> str:
 
 def printable(name: str) -> str:
     """A file's name may hold bytes that no JSON or terminal should be given."""
+    if name.isprintable():
+        return name
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 

@@ -4,9 +4,9 @@ import contextlib
 import os
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardserve import native
 from shardserve.formats.columns import Request, parse_columns
-from shardserve.formats.framing import ENTRY, FRAMING_SIZE, HEADER_SIZE, checksum
+from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
 from shardserve_client.columns import Column
 from shardserve_client.errors import (
     DataError,
@@ -32,6 +32,14 @@ from .fetcher import Fetcher
 from .indexer import Shard
 
 MAX_BATCH_BYTES = 2 << 30
+
+_NEIGHBOURHOOD = 4096
+"""Index entries that are worth reading together."""
+_RUN_GAP = 4
+"""Records so near each other, as a filter leaves them, count as one run."""
+_MIN_RUN = 8
+_ADVICE_BYTES = 128 << 10
+"""Linux cuts advice to the device's read-ahead, which may be this little."""
 
 
 class Place(NamedTuple):
@@ -74,15 +82,55 @@ class Reader:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @cached_property
+    def size(self) -> int:
+        """The bytes of all shards, once inflated."""
+        return sum(shard.size for shard in self._shards)
+
+    def size_of(self, indices: NDArray[np.int64]) -> int:
+        """The bytes of those records, framing included."""
+        for index in indices[(indices < 0) | (indices >= len(self))][:1].tolist():
+            raise self._no_record(index)
+        ordered = np.sort(indices)
+        groups = self._groups(ordered, np.diff(ordered // _NEIGHBOURHOOD) > 0)
+        lengths = (self._entries(*group)["length"].sum(dtype=np.int64) for group in groups)
+        return int(sum(lengths)) + FRAMING_SIZE * len(indices)
+
+    def read_ahead(self, ordered: NDArray[np.int64]) -> None:
+        """Have the disk start on the runs among these records. Faults are left to the reading."""
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for shard, numbers in self._groups(ordered, np.diff(ordered) > _RUN_GAP, _MIN_RUN):
+            first, last = (_read_entry(shard, int(number)) for number in numbers[[0, -1]])
+            if first and last:
+                _advise(shard.data, first[0], min(last[0] + last[1] + FRAMING_SIZE, shard.size))
+
+    def _groups(
+        self, ordered: NDArray[np.int64], breaks: NDArray[np.bool_], least: int = 1
+    ) -> Iterator[tuple[Shard, NDArray[np.int64]]]:
+        """Cut the records at `breaks` and between shards, and number each group in its shard."""
+        shards = np.searchsorted(self._starts, ordered, "right") - 1
+        cuts = np.flatnonzero(breaks | (np.diff(shards) > 0)) + 1
+        for start, end in pairwise([0, *cuts.tolist(), len(ordered)]):
+            if end - start >= least:
+                which = shards[start]
+                yield self._shards[which], ordered[start:end] - self._starts[which]
+
+    def _entries(self, shard: Shard, numbers: NDArray[np.int64]) -> NDArray[np.void]:
+        first, count = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1
+        entries = _read_at(shard.slot.index, first * ENTRY.size, count * ENTRY.size)
+        if len(entries) < count * ENTRY.size:
+            raise self._failure(shard, f"{shard.file.label}, record {first}")
+        return np.frombuffer(entries, ENTRY_DTYPE)[numbers - first]
+
     def place(self, index: int) -> Place:
         if not 0 <= index < len(self):
-            raise RecordIndexError(f"There is no record {index}: the dataset has {len(self):,}.")
+            raise self._no_record(index)
         which = bisect_right(self._starts, index) - 1
         shard, number = self._shards[which], index - self._starts[which]
-        entry = _read_at(shard.slot.index, number * ENTRY.size, ENTRY.size)
-        if len(entry) < ENTRY.size:
+        if not (entry := _read_entry(shard, number)):
             raise self._failure(shard, f"{shard.file.label}, record {number}")
-        offset, length, expected = ENTRY.unpack(entry)
+        offset, length, expected = entry
         dropped = sum(damage.offset < offset for damage in shard.summary.damage)
         return Place(shard, number + dropped, offset, length, expected)
 
@@ -110,6 +158,9 @@ class Reader:
             if shard.file.remote and not place.holds(_read_at(shard.data, start, place.length)):
                 self.fetcher.forget(shard, (start, start + place.length))
         self.fetcher.fetch(indices)
+
+    def _no_record(self, index: int) -> RecordIndexError:
+        return RecordIndexError(f"There is no record {index}: the dataset has {len(self):,}.")
 
     def _failure(self, shard: Shard, where: str) -> ShardserveError:
         try:
@@ -182,8 +233,7 @@ class ColumnReader:
 
     def read_with_protobuf(self, indices: NDArray[np.int64]) -> list[Column]:
         reader, numbers = self._reader, indices.tolist()
-        size = sum(reader.place(index).length + FRAMING_SIZE for index in numbers)
-        self._refuse_beyond_limit(size, len(numbers))
+        self._refuse_beyond_limit(reader.size_of(indices), len(numbers))
         try:
             return parse_columns([reader.record(index) for index in numbers], self._requests)
         except RowError as error:
@@ -193,10 +243,24 @@ class ColumnReader:
     @staticmethod
     def _refuse_beyond_limit(size: int, rows: int) -> None:
         if size > MAX_BATCH_BYTES:
+            fitting = rows * MAX_BATCH_BYTES // size
             raise RequestError(
-                f"A batch of {rows:,} would take {size:,} bytes; the limit is {MAX_BATCH_BYTES:,}.",
+                f"A batch of {rows:,} would take {size:,} bytes; the limit is {MAX_BATCH_BYTES:,}."
+                + (f" About {fitting:,} of these records fit in one." if fitting else ""),
                 "batch_too_large",
             )
+
+
+def _read_entry(shard: Shard, number: int) -> tuple[int, int, int] | None:
+    entry = _read_at(shard.slot.index, number * ENTRY.size, ENTRY.size)
+    return ENTRY.unpack(entry) if len(entry) == ENTRY.size else None
+
+
+def _advise(path: Path, start: int, end: int) -> None:
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        for at in range(start, end, _ADVICE_BYTES):
+            size = min(_ADVICE_BYTES, end - at)
+            os.posix_fadvise(file.fileno(), at, size, os.POSIX_FADV_WILLNEED)
 
 
 def _read_at(path: Path, offset: int, size: int) -> bytes:

@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from shardserve.formats.columns import Request
@@ -44,12 +45,17 @@ class Snapshot:
     def description(self) -> Description:
         return Description(self.name, self.fingerprint, self.records, self.schema, self.preset)
 
+    @cached_property
+    def _damaged(self) -> list[Shard]:
+        """Found once, because each request asks, and there may be very many shards."""
+        return [shard for shard in self.shards if shard.summary.damage_count]
+
     @property
     def damage_count(self) -> int:
-        return sum(shard.summary.damage_count for shard in self.shards)
+        return sum(shard.summary.damage_count for shard in self._damaged)
 
     def damage(self) -> Iterator[tuple[Shard, Damage]]:
-        return ((shard, damage) for shard in self.shards for damage in shard.summary.damage)
+        return ((shard, damage) for shard in self._damaged for damage in shard.summary.damage)
 
     def refusal(self) -> DataError | None:
         """Why batches are not served, if they are not."""

@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +14,10 @@
 #include "checksum.h"
 
 #define COLD_BATCHES 4
+/* Linux cuts advice to the device's read-ahead, which may be this little. */
+#define ADVICE_BYTES (128 << 10)
+/* Asking for so much costs little beside copying it, and faulting it in page by page a lot. */
+#define LARGE_RECORD_BYTES (1 << 20)
 
 static atomic_long maps_in_use;
 static _Thread_local sigjmp_buf *volatile guard;
@@ -123,15 +128,25 @@ static long disk_activity(void) {
     return usage.ru_majflt + usage.ru_inblock;
 }
 
+static void advise(const File *file, uint64_t start, uint64_t end) {
+    if (!is_mapped(file, start, end - start)) return;
+    for (start -= start % (uint64_t)getpagesize(); start < end; start += ADVICE_BYTES)
+        madvise((void *)(file->map + start), MIN(ADVICE_BYTES, end - start), MADV_WILLNEED);
+}
+
+INLINE bool adjoins_next(const Place *place) {
+    return place[1].shard == place->shard &&
+           place[1].entry.offset == place->entry.offset + place->entry.length + FRAMING_SIZE;
+}
+
 long shards_begin_reads(Shards *shards, const Place *places, size_t count) {
     long began = disk_activity();
-    if (shards->cold <= 0) return began;
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    for (const Place *place = places; place < places + count; place++) {
-        const File *file = &place->shard->data;
-        uint64_t start = place->entry.offset / page * page;
-        size_t size = place->entry.offset - start + place->entry.length + HEADER_SIZE;
-        if (is_mapped(file, start, size)) madvise((void *)(file->map + start), size, MADV_WILLNEED);
+    bool is_cold = shards->cold > 0;
+    for (const Place *place = places, *end = places + count; place < end; place++) {
+        if (!is_cold && place->entry.length < LARGE_RECORD_BYTES) continue;
+        uint64_t start = place->entry.offset;
+        while (place + 1 < end && adjoins_next(place)) place++;
+        advise(&place->shard->data, start, place->entry.offset + HEADER_SIZE + place->entry.length);
     }
     return began;
 }

@@ -40,7 +40,8 @@ void shards_free(Shards *shards);
 /* Look up record `number`. Returns false if it is out of range or the index cannot be read. */
 bool shards_locate(const Shards *shards, int64_t number, Place *place);
 
-/* Bracket a batch's reads: ask the disk for them all at once if recent batches had to wait. */
+/* Bracket a batch's reads: ask the disk for them all at once if recent batches had to wait, and
+ * for large records in any case. */
 long shards_begin_reads(Shards *shards, const Place *places, size_t count);
 void shards_end_reads(Shards *shards, long began);
 

@@ -33,9 +33,7 @@ class Shuffle:
 
     def _by_blocks(self, positions: NDArray[np.int64], count: int, epoch: int) -> NDArray[np.int64]:
         size, seed = self.block_size, self.seed
-        blocks = -(-count // size)
-        windows = -(-blocks // WINDOW_BLOCKS)
-        span = -(-blocks // windows) * size  # Even windows: a small last one would mix badly.
+        span = window_span(count, size)
         places, starts = positions.copy(), positions // span * span
         for start in np.unique(starts).tolist():
             rows, purpose = starts == start, f"{epoch} window {start}"
@@ -46,6 +44,13 @@ class Shuffle:
         places[whole] = permute(block, count // size, seed, f"{epoch} blocks") * size + offset
         # Turning the whole moves the blocks' edges, and the odd records, from epoch to epoch.
         return (places + draw(seed, f"{epoch} turn") % count) % count
+
+
+def window_span(count: int, block_size: int) -> int:
+    """The positions in each window of the block shuffle: even, as a small last one mixes badly."""
+    blocks = max(1, -(-count // block_size))
+    windows = -(-blocks // WINDOW_BLOCKS)
+    return min(max(1, count), -(-blocks // windows) * block_size)
 
 
 def draw(seed: int, purpose: str) -> int:
