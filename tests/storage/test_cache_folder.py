@@ -27,12 +27,13 @@ def test_an_index_built_elsewhere_is_the_same_and_is_used(folder, tmp_path, monk
     cache = Cache(tmp_path / "given", 1 << 20)
     for file in discover([str(folder)]).datasets[0].shards:
         index = portable.build_index(pickle.loads(pickle.dumps(file)))
-        assert index == Cache(tmp_path / "own", 0).slot(file.path).index.read_bytes()
         with pytest.raises(ss.DataError, match="damaged"):
             portable.install_index(cache, file, index[1:])
         assert not portable.has_index(cache, file)
         portable.install_index(cache, file, index)
         assert portable.has_index(cache, file)
+        own, given = (c.slot(file.path).index for c in (Cache(tmp_path / "own", 0), cache))
+        assert own.read_bytes() == given.read_bytes()
     monkeypatch.delattr(indexer.Indexer, "_build")
     assert ids(shardserve.open(folder, cache_dir=cache.folder)) == list(range(6))
 

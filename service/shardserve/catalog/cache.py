@@ -21,7 +21,7 @@ from shardserve_client.errors import ShardserveError
 
 from .ledger import Ledger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FREE_DISK_MARGIN = 64 << 20
 

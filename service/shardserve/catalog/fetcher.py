@@ -19,6 +19,7 @@ from .cache import Cache
 from .indexer import Shard
 from .ledger import MAX_RANGE_BYTES, Range, ensure_mirror, locked
 from .objects import in_background, results_of
+from .seals import seals_of
 from .streaming import contents, in_ranges
 
 Numbers = NDArray[np.int64]
@@ -43,12 +44,20 @@ class Fetcher:
         inflated = [shard.size for shard in remote if shard.summary.inflated_stamp]
         self.inflated_size, self.largest_inflated = sum(inflated), max(inflated, default=0)
         with cache.writing():
-            self._inodes = {shard.data: ensure_mirror(shard.data, shard.size) for shard in remote}
+            for shard in remote:
+                ensure_mirror(shard.data, shard.size)
 
-    def fetch(self, records: Numbers) -> None:
-        """For a reader that is waiting. If all can stay, the records' neighbours come too."""
+    def fetch(self, records: Numbers) -> bool:
+        """For a reader that is waiting; says whether any was missing.
+
+        If all can stay, the records' neighbours come too.
+        """
         unit = MAX_RANGE_BYTES if self.size <= self.cache.room() else PAGE_BYTES
-        self._fetch(self._ranges(records, unit, 0), "fetch")
+        return self._fetch(self._ranges(records, unit, 0), "fetch")
+
+    def bytes_at_once(self) -> int:
+        """What each of a scan's threads may read without evicting what the others wait for."""
+        return self.cache.room() // 8
 
     def fetch_window(self, records: Numbers, is_awaited: bool) -> None:
         """Records that will all be read soon. Small gaps are bridged, to save requests."""
@@ -62,13 +71,6 @@ class Fetcher:
         """The mirror does not hold what the ledger says."""
         with self.cache.writing():
             self.cache.ledger.forget(shard.data, span)
-
-    def has_new_files(self) -> bool:
-        """Whether a mirror has been made anew since the last call, so that its map is stale."""
-        with self.cache.writing():
-            inodes = {path: ensure_mirror(path, s.size) for path, s in self._owners.items()}
-        before, self._inodes = self._inodes, inodes
-        return before != inodes
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         """Straight from the store, for when the cache cannot keep a record until it is read."""
@@ -106,17 +108,20 @@ class Fetcher:
                 wanted[shard.data].append((int(starts[one]), int(stops[after - 1])))
         return wanted
 
-    def _fetch(self, wanted: Mapping[Path, list[Range]], purpose: str) -> None:
+    def _fetch(self, wanted: Mapping[Path, list[Range]], purpose: str) -> bool:
         with self.cache.writing():
             missing = self.cache.ledger.missing(wanted)
         tasks = []
         for mirror, ranges in missing.items():
             shard = self._owners[mirror]
+            with self.cache.writing():
+                ensure_mirror(mirror, shard.size)
             if shard.summary.inflated_stamp:
                 tasks.append(partial(self._fetch_inflated, shard, ranges))
             else:
                 tasks += [partial(self._fetch_range, shard, span) for span in _cut(ranges)]
         results_of([in_background(purpose, task) for task in tasks])
+        return bool(tasks)
 
     def _fetch_range(self, shard: Shard, span: Range) -> None:
         with self._claim(shard, span[0], [span]) as gaps:
@@ -165,9 +170,9 @@ def _entries(shard: Shard, numbers: Numbers) -> NDArray[np.void]:
         for first, stop in _runs(np.diff(numbers) > _BRIDGED_ENTRIES, len(numbers)):
             run = numbers[first:stop] - numbers[first]
             file.seek(int(numbers[first]) * ENTRY.size)
-            parts.append(
-                np.frombuffer(file.read((int(run[-1]) + 1) * ENTRY.size), ENTRY_DTYPE)[run]
-            )
+            entries = np.frombuffer(file.read((int(run[-1]) + 1) * ENTRY.size), ENTRY_DTYPE)[run]
+            entries["offset"] ^= seals_of(numbers[first:stop])
+            parts.append(entries[entries["offset"] < shard.size])
     return np.concatenate(parts)
 
 

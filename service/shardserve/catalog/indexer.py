@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +25,7 @@ from .buckets import Patience
 from .cache import Cache, Slot, stamp_of
 from .files import ShardFile
 from .index import IndexWriter, Summary, load_index
+from .seals import copy_toggled, toggled
 from .streaming import Unsound, contents, in_ranges, scan_stream
 
 _COPY_TIME = 10**18
@@ -74,6 +76,8 @@ class Indexer:
             if not file.remote and file.path.exists() and not file.path.is_file():
                 raise DataError(f"{file.label} is not a regular file.", "unreadable")
             slot = self.cache.slot(file.path, file.stamp if file.remote else None)
+            if slot.stamp != file.stamp:  # It has changed since it was discovered.
+                file = replace(file, size=file.path.stat().st_size)
             found = None if force else self._load(slot)
             if found is None:
                 with self._locked(slot):
@@ -84,7 +88,7 @@ class Indexer:
                 f"Cannot read {self.file.label}: {error.strerror}.", "unreadable"
             ) from error
         self.report(self.file.size)
-        return Shard(self.file, slot, found[0]), found[1]
+        return Shard(file, slot, found[0]), found[1]
 
     def install(self, index: bytes) -> bool:
         """Take an index that was built elsewhere. False if it is damaged."""
@@ -95,8 +99,11 @@ class Indexer:
     def _install(self, slot: Slot, index: bytes) -> tuple[Summary, Tally] | None:
         with self.cache.writing():
             self.cache.clear(slot)
-            with self.cache.create(slot.index) as out:
-                out.write(index)
+            with tempfile.NamedTemporaryFile(dir=slot.folder) as given:
+                given.write(index)
+                given.flush()
+                with self.cache.create(slot.index) as out:
+                    copy_toggled(Path(given.name), out)
             if (found := load_index(slot.index)) is None:
                 slot.index.unlink()
         return found
@@ -174,7 +181,11 @@ class Indexer:
                 out.truncate(out.seek(0))
                 summary = Summary(content.compression, stamp)
                 writer = IndexWriter(out, summary)
-                tally = Tally() if content.looks_like else self._scan(data, writer, examples_only)
+                tally = (
+                    Tally()
+                    if content.looks_like
+                    else self._scan(data, writer, summary, examples_only)
+                )
                 # Only now is it known whether records that do not parse are the odd ones out.
                 if tally.kind == "bytes" or not tally.malformed:
                     break
@@ -208,7 +219,7 @@ class Indexer:
         with self.cache.writing(), self.cache.create(slot.index) as out:
             writer = IndexWriter(out, summary)
             for entries in scan_stream(pieces(), scanner):
-                writer.add_entries(entries)
+                writer.add_entries(toggled(entries, summary.records))
             tally = scanner.tally()
             if tally.kind != "bytes" and tally.malformed:
                 raise Unsound
@@ -245,7 +256,9 @@ class Indexer:
             os.utime(copy, ns=(time.time_ns(), _COPY_TIME))
         return fault
 
-    def _scan(self, data: BinaryIO, writer: IndexWriter, examples_only: bool) -> Tally:
+    def _scan(
+        self, data: BinaryIO, writer: IndexWriter, summary: Summary, examples_only: bool
+    ) -> Tally:
         scanner = new_scanner(examples_only)
         for found in scan_shard(data, scanner):
             self._check_cancelled()
@@ -253,7 +266,7 @@ class Indexer:
                 writer.add_damage(found)
                 continue
             with self.cache.writing():
-                writer.add_entries(found)
+                writer.add_entries(toggled(found, summary.records))
             self.report(min(self.file.size, ENTRY.unpack_from(found, -ENTRY.size)[0]))
         return scanner.tally()
 

@@ -52,15 +52,14 @@ def locked(path: Path) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def ensure_mirror(path: Path, size: int) -> int:
-    """Make the file if it is missing or short, and give its inode."""
+def ensure_mirror(path: Path, size: int) -> None:
+    """Make the file if it is missing or short."""
     with contextlib.suppress(FileNotFoundError):
-        if (status := path.stat()).st_size == size:
-            return status.st_ino
+        if path.stat().st_size == size:
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.truncate(size)
-        return os.fstat(file.fileno()).st_ino
 
 
 class Ledger:

@@ -1,5 +1,6 @@
 """A shard's index as bytes, which mean the same on every machine."""
 
+import io
 import sys
 import tempfile
 import threading
@@ -15,13 +16,14 @@ from .files import ShardFile
 from .index import load_index
 from .indexer import Indexer, Shard
 from .objects import in_background, results_of
+from .seals import copy_toggled
 
 
 def build_index(file: ShardFile) -> bytes:
     """Reads the shard through. A compressed file is inflated into the temporary folder."""
     with tempfile.TemporaryDirectory(prefix="shardserve-") as folder:
         shard, _ = _indexer(Cache(Path(folder), sys.maxsize), file).run(force=True)
-        return shard.slot.index.read_bytes()
+        return _unsealed(shard)
 
 
 def has_index(cache: Cache, file: ShardFile) -> bool:
@@ -42,13 +44,17 @@ def publish(shards: Iterable[Shard]) -> int:
 
 
 def _put(shard: Shard) -> bool:
-    if load_index(shard.slot.index) is None:
-        raise DataError(f"The cached index of {shard.file.label} has gone; run this again.")
-    index = shard.slot.index.read_bytes()
+    index = _unsealed(shard)
     if shard.file.published and shard.file.published.read() == index:
         return False
     published.write(shard.file, index)
     return True
+
+
+def _unsealed(shard: Shard) -> bytes:
+    if copy_toggled(shard.slot.index, out := io.BytesIO()) is None:
+        raise DataError(f"The cached index of {shard.file.label} has gone; run this again.")
+    return out.getvalue()
 
 
 def _indexer(cache: Cache, file: ShardFile) -> Indexer:

@@ -5,10 +5,10 @@ import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,6 @@ from shardserve_client.errors import (
     RecordIndexError,
     RequestError,
     RowError,
-    ShardserveError,
     UnavailableError,
 )
 from shardserve_client.source import describe_place
@@ -30,6 +29,7 @@ from shardserve_client.source import describe_place
 from .cache import Cache, stamp_of
 from .fetcher import Fetcher
 from .indexer import Shard
+from .seals import seal_of, seals_of
 
 MAX_BATCH_BYTES = 2 << 30
 
@@ -40,6 +40,9 @@ _RUN_GAP = 4
 _MIN_RUN = 8
 _ADVICE_BYTES = 128 << 10
 """Linux cuts advice to the device's read-ahead, which may be this little."""
+_TRIES = 6
+
+T = TypeVar("T")
 
 
 class Place(NamedTuple):
@@ -61,7 +64,7 @@ class Place(NamedTuple):
 class Reader:
     """Every read is checked against the index, so a shard that has changed is never served.
 
-    `repair` is called with a shard whose cached files have gone bad.
+    `repair` is given a shard whose cached files have gone bad, and makes them anew or raises.
     """
 
     def __init__(
@@ -93,17 +96,19 @@ class Reader:
             raise self._no_record(index)
         ordered = np.sort(indices)
         groups = self._groups(ordered, np.diff(ordered // _NEIGHBOURHOOD) > 0)
-        lengths = (self._entries(*group)["length"].sum(dtype=np.int64) for group in groups)
-        return int(sum(lengths)) + FRAMING_SIZE * len(indices)
+        return sum(
+            self._mending(partial(_stored_size, shard, numbers), shard, shard.file.label)
+            for shard, numbers in groups
+        )
 
     def read_ahead(self, ordered: NDArray[np.int64]) -> None:
         """Have the disk start on the runs among these records. Faults are left to the reading."""
         if not hasattr(os, "posix_fadvise"):
             return
         for shard, numbers in self._groups(ordered, np.diff(ordered) > _RUN_GAP, _MIN_RUN):
-            first, last = (_read_entry(shard, int(number)) for number in numbers[[0, -1]])
+            first, last = (_entry(shard, int(number)) for number in numbers[[0, -1]])
             if first and last:
-                _advise(shard.data, first[0], min(last[0] + last[1] + FRAMING_SIZE, shard.size))
+                _advise(shard.data, first[0], last[0] + FRAMING_SIZE + last[1])
 
     def _groups(
         self, ordered: NDArray[np.int64], breaks: NDArray[np.bool_], least: int = 1
@@ -116,26 +121,30 @@ class Reader:
                 which = shards[start]
                 yield self._shards[which], ordered[start:end] - self._starts[which]
 
-    def _entries(self, shard: Shard, numbers: NDArray[np.int64]) -> NDArray[np.void]:
-        first, count = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1
-        entries = _read_at(shard.slot.index, first * ENTRY.size, count * ENTRY.size)
-        if len(entries) < count * ENTRY.size:
-            raise self._failure(shard, f"{shard.file.label}, record {first}")
-        return np.frombuffer(entries, ENTRY_DTYPE)[numbers - first]
-
     def place(self, index: int) -> Place:
         if not 0 <= index < len(self):
             raise self._no_record(index)
         which = bisect_right(self._starts, index) - 1
         shard, number = self._shards[which], index - self._starts[which]
-        if not (entry := _read_entry(shard, number)):
-            raise self._failure(shard, f"{shard.file.label}, record {number}")
-        offset, length, expected = entry
+        where = f"{shard.file.label}, record {number}"
+        offset, length, expected = self._mending(lambda: _entry(shard, number), shard, where)
         dropped = sum(damage.offset < offset for damage in shard.summary.damage)
         return Place(shard, number + dropped, offset, length, expected)
 
     def record(self, index: int) -> bytes:
         place = self.place(index)
+        if (record := self._sound_record(index, place)) is not None:
+            return record
+        return self._mending(
+            lambda: self._sound_record(index, self.place(index)), place.shard, place
+        )
+
+    def remap(self, stale: object) -> None:
+        """Files that have been made anew are not those that the `stale` handle mapped."""
+        if self.handle is stale:
+            self.handle = self._open()
+
+    def _sound_record(self, index: int, place: Place) -> bytes | None:
         shard, start = place.shard, place.offset + HEADER_SIZE
         for _ in range(2):  # A disk or a network mount may get it right the second time.
             if place.holds(record := _read_at(shard.data, start, place.length)):
@@ -146,31 +155,26 @@ class Reader:
             self.fetcher.forget(shard, (start, start + place.length))
             if place.holds(record := self.fetcher.read(shard, start, start + place.length)):
                 return record
-        raise self._failure(shard, str(place))
-
-    def mend_mirrors(self, indices: NDArray[np.int64]) -> None:
-        """Fetch again those of the records that were evicted at once, or harmed in the cache."""
-        assert self.fetcher is not None
-        if self.fetcher.has_new_files() and self.handle is not None:
-            self.handle = self._open()
-        for place in map(self.place, indices.tolist()):
-            shard, start = place.shard, place.offset + HEADER_SIZE
-            if shard.file.remote and not place.holds(_read_at(shard.data, start, place.length)):
-                self.fetcher.forget(shard, (start, start + place.length))
-        self.fetcher.fetch(indices)
+        return None
 
     def _no_record(self, index: int) -> RecordIndexError:
         return RecordIndexError(f"There is no record {index}: the dataset has {len(self):,}.")
 
-    def _failure(self, shard: Shard, where: str) -> ShardserveError:
+    def _mending(self, read: Callable[[], T | None], shard: Shard, where: object) -> T:
+        """If the shard is as it was, the cache is at fault."""
+        if (found := read()) is not None:
+            return found
         try:
             changed = not shard.file.remote and stamp_of(shard.file.path) != shard.slot.stamp
         except OSError as error:
-            return DataError(f"{where}: the file cannot be read ({error.strerror}).", "changed")
+            message = f"{where}: the file cannot be read ({error.strerror})."
+            raise DataError(message, "changed") from None
         if changed:
-            return DataError(f"{where}: the file has changed since it was indexed.", "changed")
+            raise DataError(f"{where}: the file has changed since it was indexed.", "changed")
         self._repair(shard)
-        return UnavailableError(
+        if (found := read()) is not None:
+            return found
+        raise UnavailableError(
             f"{where}: the record does not match its index, which is being rebuilt.", "reindexing"
         )
 
@@ -192,31 +196,25 @@ class ColumnReader:
     def read(self, indices: NDArray[np.int64]) -> list[Column]:
         self._refuse_beyond_limit(self._fixed_bytes * len(indices), len(indices))
         self._reader.last_read = time.monotonic()
-        if self._reader.fetcher and (columns := self._read_mirrors(indices)) is not None:
-            return columns
-        if self._reader.handle is not None:
-            for _ in range(2):
-                result = self.read_natively(indices)
-                if not isinstance(result, int):
-                    return result
-                # The reference words the error. If it finds none, the fault was a passing one.
-                self.read_with_protobuf(indices[result : result + 1])
-        return self.read_with_protobuf(indices)
-
-    def _read_mirrors(self, indices: NDArray[np.int64]) -> list[Column] | None:
-        """Reading comes first, and finds out what is missing: held data costs nothing extra."""
-        reader, fetcher = self._reader, self._reader.fetcher
-        assert fetcher is not None
-        if reader.handle is not None and not isinstance(result := self.read_natively(indices), int):
-            fetcher.cache.hits += 1
-            return result
-        fetcher.cache.misses += 1
-        fetcher.fetch(indices)
-        if reader.handle is not None:
-            if not isinstance(result := self.read_natively(indices), int):
+        reader, fetcher, suspect = self._reader, self._reader.fetcher, None
+        if fetcher and reader.handle is None:
+            fetcher.cache.misses += 1
+            fetcher.fetch(indices)
+        for attempt in range(_TRIES):
+            if (handle := reader.handle) is None:
+                break
+            result = self.read_natively(indices)
+            if fetcher and not attempt:  # Reading comes first: held data costs nothing extra.
+                fetcher.cache.misses += isinstance(result, int)
+                fetcher.cache.hits += not isinstance(result, int)
+            if not isinstance(result, int):
                 return result
-            reader.mend_mirrors(indices)
-        return None
+            if not (fetcher and fetcher.fetch(indices)) and result == suspect:
+                # The reference words the error. If it finds none, the maps were of bad files.
+                self.read_with_protobuf(indices[result : result + 1])
+                reader.remap(handle)
+            suspect = result
+        return self.read_with_protobuf(indices)
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | int:
         """The columns, or the first row at fault."""
@@ -251,9 +249,28 @@ class ColumnReader:
             )
 
 
-def _read_entry(shard: Shard, number: int) -> tuple[int, int, int] | None:
-    entry = _read_at(shard.slot.index, number * ENTRY.size, ENTRY.size)
-    return ENTRY.unpack(entry) if len(entry) == ENTRY.size else None
+def _entry(shard: Shard, number: int) -> tuple[int, int, int] | None:
+    data = _read_at(shard.slot.index, number * ENTRY.size, ENTRY.size)
+    if len(data) < ENTRY.size:
+        return None
+    offset, length, expected = ENTRY.unpack(data)
+    offset ^= seal_of(number)
+    return (offset, length, expected) if offset + FRAMING_SIZE + length <= shard.size else None
+
+
+def _stored_size(shard: Shard, numbers: NDArray[np.int64]) -> int | None:
+    """Of records that lie near each other, in order."""
+    first, count = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1
+    data = _read_at(shard.slot.index, first * ENTRY.size, count * ENTRY.size)
+    if len(data) < count * ENTRY.size:
+        return None
+    entries = np.frombuffer(data, ENTRY_DTYPE)[numbers - first]
+    offsets, sizes = (
+        entries["offset"] ^ seals_of(numbers),
+        entries["length"].astype(np.uint64) + FRAMING_SIZE,
+    )
+    is_sound = ((offsets < shard.size) & (offsets + sizes <= shard.size)).all()
+    return int(sizes.sum()) if is_sound else None
 
 
 def _advise(path: Path, start: int, end: int) -> None:

@@ -18,6 +18,7 @@
 #define ADVICE_BYTES (128 << 10)
 /* Asking for so much costs little beside copying it, and faulting it in page by page a lot. */
 #define LARGE_RECORD_BYTES (1 << 20)
+#define SEAL 0x9E3779B97F4A7C15u /* See catalog/seals.py. */
 
 static atomic_long maps_in_use;
 static _Thread_local sigjmp_buf *volatile guard;
@@ -113,9 +114,11 @@ bool shards_locate(const Shards *shards, int64_t number, Place *place) {
     for (size_t count = shards->count; count > 1; count -= count / 2)
         first += shards->starts[first + count / 2] <= number ? count / 2 : 0;
     place->shard = &shards->shards[first];
-    uint64_t offset = (uint64_t)(number - shards->starts[first]) * sizeof(IndexEntry);
-    return file_read(&place->shard->index, offset, sizeof(IndexEntry), &place->entry) &&
-           place->entry.length <= MAX_RECORD_SIZE;
+    uint64_t own = (uint64_t)(number - shards->starts[first]);
+    if (!file_read(&place->shard->index, own * sizeof(IndexEntry), sizeof(IndexEntry), &place->entry))
+        return false;
+    place->entry.offset ^= (own + 1) * SEAL;
+    return place->entry.length <= MAX_RECORD_SIZE;
 }
 
 static long disk_activity(void) {
