@@ -25,8 +25,11 @@ def pairs(flag: str, text: str | None) -> dict[str, str]:
 
 def renamings(text: str | None) -> dict[str, str]:
     """From "image=x_train,y", each new name and its old one."""
-    split = (item.partition("=") for item in names(text))
-    return {new.strip(): (old or new).strip() for new, _, old in split}
+    found: dict[str, str] = {}
+    for new, _, old in (item.partition("=") for item in names(text)):
+        if found.setdefault(new.strip(), (old or new).strip()) != (old or new).strip():
+            raise RequestError(f"--select gives the name {new.strip()!r} twice.")
+    return found
 
 
 def height_and_width(text: str | None) -> tuple[int, int] | None:

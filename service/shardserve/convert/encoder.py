@@ -12,7 +12,7 @@ from shardserve_client.errors import RequestError
 from shardserve_client.specs import Fixed, Raw, Spec, Text, VarLen
 
 from . import protobuf
-from .values import Form, Unstorable, encode_regular, encode_value
+from .values import Form, Unstorable, encode_regular, encode_value, exact_array
 
 _SLICE_BYTES = 1 << 20
 _SLICE_ROWS = 4096
@@ -240,7 +240,7 @@ def _key(name: str) -> bytes:
 
 def _as_column(name: str, column: Any) -> Any:
     if hasattr(column, "__array__") and not isinstance(column, np.ndarray):
-        column = np.asarray(column)
+        column = exact_array(column)
     if isinstance(column, list | tuple | range | Ragged) or getattr(column, "ndim", 0) > 0:
         return column
     raise UnstorableError(f"{name!r} must be a list or an array, not {type(column).__name__}.")

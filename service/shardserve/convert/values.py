@@ -153,8 +153,10 @@ def _as_array(value: Any, spec: Spec | None, known: Form | None) -> Array | None
     """Python's numbers have no width of their own, so they take the feature's, or TensorFlow's."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise Unstorable("is partly masked; fill it first")
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype != object:
-        return array
+    if hasattr(value, "__array__"):
+        value = exact_array(value)
+        if value.dtype != object:
+            return np.asarray(value)
     try:
         items = np.array(value.tolist() if isinstance(value, np.ndarray) else value, object)
     except ValueError:
@@ -170,8 +172,25 @@ def _as_array(value: Any, spec: Spec | None, known: Form | None) -> Array | None
         held = " and ".join(sorted(t.__name__ for t in types))
         raise Unstorable(f"holds {held}, but must be all numbers, all text or all bytes")
     if _has_dtype(value):
-        return np.array(value.tolist() if isinstance(value, np.ndarray) else value)
-    return _python_numbers(items, types, spec, known)
+        array = np.array(value.tolist() if isinstance(value, np.ndarray) else value)
+    else:
+        array = _python_numbers(items, types, spec, known)
+    if array.dtype.kind in "fc" and any(issubclass(t, int | np.integer) for t in types):
+        for given, stored in zip(items.flat, array.ravel().tolist(), strict=True):
+            if isinstance(given, int | np.integer) and int(given) != stored:
+                raise Unstorable(f"holds {given}, which {array.dtype} would round")
+    return array
+
+
+def exact_array(value: Any) -> Array:
+    """pandas, Polars and Arrow give integers with gaps as floats, which would round long ones."""
+    array = np.asarray(value)
+    listed = getattr(value, "to_pylist", None) or getattr(value, "to_list", None)
+    if listed and array.dtype == np.float64 and (abs(array) >= 2**53).any():
+        integers = [item if type(item) is int else None for item in listed()]
+        if any(integers):
+            return np.array(integers, object)
+    return array
 
 
 def _has_dtype(value: Any) -> bool:
@@ -184,7 +203,7 @@ def _python_numbers(items: Array, types: set[type], spec: Spec | None, known: Fo
     wanted = known.dtype if known and known.storage in ("float32", "raw") else None
     wanted = np.dtype(spec.stored_dtype).name if isinstance(spec, Raw) else wanted
     try:
-        if complex in types:
+        if any(issubclass(t, complex | np.complexfloating) for t in types):
             return items.astype(np.complex128)
         if all(issubclass(t, int | np.integer) for t in types):
             own = "uint64" if wanted == "uint64" else bool if types == {bool} else np.int64
@@ -195,10 +214,6 @@ def _python_numbers(items: Array, types: set[type], spec: Spec | None, known: Fo
             array = _cast(items.astype(np.float64), np.dtype(wanted or "float32"))
     except OverflowError:
         raise Unstorable("holds an integer beyond int64; write it as text or uint64") from None
-    if array.dtype.kind == "f" and types != {float}:
-        for given, stored in zip(items.flat, array.ravel().tolist(), strict=True):
-            if isinstance(given, int) and given != stored:
-                raise Unstorable(f"holds {given}, which {array.dtype} would round")
     return array
 
 

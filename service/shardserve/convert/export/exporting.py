@@ -81,7 +81,7 @@ def _usual_size_and_step(snapshot: Snapshot) -> tuple[int, int]:
     """A record's size, and how many to read at once, even if they are the largest."""
     summaries = [shard.summary for shard in snapshot.shards if shard.summary.records]
     largest = max(summary.record_sizes[1] for summary in summaries) + 1
-    usual = sum(shard.data.stat().st_size for shard in snapshot.shards) // snapshot.records + 1
+    usual = sum(shard.size for shard in snapshot.shards) // snapshot.records + 1
     return usual, max(1, min(_RUN_BYTES // usual, _MAX_RUN_BYTES // largest, _MAX_RUN_RECORDS))
 
 

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from shardserve_client import Ragged
 from shardserve_client.columns import Array
-from shardserve_client.errors import RequestError
+from shardserve_client.errors import DataError, RequestError
 from shardserve_client.lossless import to_json
 
 from ..reading import extra
@@ -139,6 +139,8 @@ def _npz_parts(name: str, plain: Plain) -> Iterator[tuple[str, Array, bool]]:
         levels.append(value.lengths)
         value = value.values
     if plain.text_width is not None and plain.text_width <= _WIDEST_TEXT:
+        if any(text.endswith("\0") for text in value.flat):
+            raise DataError(f"{name!r} has text that ends in NUL, which a .npz would drop.")
         value = value.astype(f"U{plain.text_width}")
     elif value.dtype == object:
         for axis in range(1, value.ndim):

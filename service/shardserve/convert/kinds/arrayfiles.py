@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import pickle
 import re
 import struct
@@ -52,13 +53,15 @@ def arrays_in(path: Path, allow_pickle: bool, reading: Reading) -> list[Stored]:
         if head.startswith(b"PK"):
             return _npz(path, allow_pickle)
         if b"\x89HDF" in (head[:4], head[512:516]):
-            return _hdf5(path)
+            return _hdf5(path, reading)
         if len(head) > 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES and head[3]:
             return [_idx(path, head, opener)]
         if head.startswith(b"\x80"):
             _require_pickle(path, allow_pickle)
             with opener() as file:
-                return _in_memory(path, name, pickle.load(file, encoding="latin1"))
+                loaded = pickle.load(file, encoding="latin1")
+                _require_no_more(path, file, b"\x80")
+            return _in_memory(path, name, loaded)
     raise DataError(f"{path} is not a .npy, .npz, HDF5 or idx file.")
 
 
@@ -69,20 +72,32 @@ def _require_pickle(path: Path, is_allowed: bool) -> None:
         )
 
 
+def _require_no_more(path: Path, file: IO[bytes], opening: bytes = npy.MAGIC_PREFIX) -> None:
+    """Reading to the end also has a compressed file's checksum checked."""
+    if file.read(len(opening)) == opening:
+        raise DataError(f"{path} holds several arrays, one after another; save them as a .npz.")
+
+
 def _npy(path: Path, name: str, opener: _Opener, allow_pickle: bool) -> list[Stored]:
     with opener() as file:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        version = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(file)
-        if not dtype.hasobject and not is_fortran:
+        # Only NumPy's own readers decode the field names of version 3.
+        if not dtype.hasobject and not is_fortran and version < (3, 0):
             runs = partial(_stream, path, opener, file.tell(), shape, dtype)
             return [Stored(path, name, shape, dtype, runs)]
         if dtype.hasobject:
             _require_pickle(path, allow_pickle)
         elif path.suffix == ".npy":
-            return _in_memory(path, name, np.load(path, mmap_mode="r"))
+            mapped = np.load(path, mmap_mode="r")
+            file.seek(mapped.nbytes, os.SEEK_CUR)
+            _require_no_more(path, file)
+            return _in_memory(path, name, mapped)
     with opener() as file:
-        return _in_memory(path, name, npy.read_array(file, allow_pickle))
+        loaded = npy.read_array(file, allow_pickle)
+        _require_no_more(path, file)
+    return _in_memory(path, name, loaded)
 
 
 def _npz(path: Path, allow_pickle: bool) -> list[Stored]:
@@ -123,7 +138,7 @@ def _stream(
                     f"row {row + len(data) // size:,} of {shape[0]:,}."
                 )
             yield np.frombuffer(data, dtype).reshape(count, *shape[1:])
-        file.read(1)  # A compressed file's checksum is checked at its end.
+        _require_no_more(path, file)
 
 
 def _in_memory(path: Path, name: str, loaded: Any) -> list[Stored]:
@@ -141,7 +156,7 @@ def _in_memory(path: Path, name: str, loaded: Any) -> list[Stored]:
     return [Stored(path, name, array.shape, array.dtype, runs)]
 
 
-def _hdf5(path: Path) -> list[Stored]:
+def _hdf5(path: Path, reading: Reading) -> list[Stored]:
     h5py = extra("h5py", "hdf5")
     found = []
 
@@ -157,6 +172,11 @@ def _hdf5(path: Path) -> list[Stored]:
         if isinstance(node, h5py.Dataset):
             found.append(Stored(path, name, node.shape or (), node.dtype, partial(runs, name)))
 
+    def visit_link(name: str, link: Any) -> None:
+        if isinstance(link, h5py.ExternalLink):
+            reading.note(f"Left out {name!r}, which is a link to {link.filename}.")
+
     with h5py.File(path, "r") as file:
         file.visititems(visit)
+        file.visititems_links(visit_link)
     return found

@@ -19,6 +19,7 @@ from ..reading import Reading
 from .arrayfiles import Stored, arrays_in
 from .chunks import rows_in_a_chunk
 from .columnar import encode_rows
+from .times import Time, require_one_unit
 
 
 def read(paths: Sequence[Path], options: Arrays, reading: Reading) -> Iterator[list[bytes]]:
@@ -37,6 +38,14 @@ def read(paths: Sequence[Path], options: Arrays, reading: Reading) -> Iterator[l
         found = ", ".join(f"{n} has {' + '.join(map(str, rows))}" for n, rows in lengths.items())
         raise DataError(f"The arrays differ in rows: {found}. Choose some with --select.")
 
+    require_one_unit(
+        Time(stored.path, name, rows.dtype.name, str(np.datetime_data(rows.dtype)))
+        for old in chosen.values()
+        for stored in parts[old]
+        for name, rows in _fields(old, np.empty(0, stored.dtype))
+        if rows.dtype.kind in "mM"
+    )
+
     reading.report.total = sum(next(iter(lengths.values()), []))
     groups = zip(*(parts[old] for old in chosen.values()), strict=True)
     named = [dict(zip(chosen, group, strict=True)) for group in groups]
@@ -51,9 +60,8 @@ def _side_by_side(
     with contextlib.ExitStack() as stack:
         runs = [stack.enter_context(contextlib.closing(s.runs(step))) for s in arrays.values()]
         for number, run in enumerate(zip(*runs, strict=True)):
-            columns = dict(
-                pair for named in zip(arrays, run, strict=True) for pair in _fields(*named)
-            )
+            fields = (pair for named in zip(arrays, run, strict=True) for pair in _fields(*named))
+            columns = {name: _storable(rows) for name, rows in fields}
             count = len(run[0])
             yield encode_rows(
                 first.path, number * step, count, columns, {}, options.float32, reading
@@ -65,7 +73,10 @@ def _fields(name: str, rows: Any) -> Iterator[tuple[str, Any]]:
     if rows.dtype.names:
         for field in rows.dtype.names:
             yield from _fields(f"{name}/{field}", rows[field])
-    elif rows.dtype.kind in "mM":
-        yield name, np.ma.array(rows.astype(np.int64), mask=np.isnat(rows))
     else:
         yield name, rows
+
+
+def _storable(rows: Any) -> Any:
+    is_time = rows.dtype.kind in "mM"
+    return np.ma.array(rows.astype(np.int64), mask=np.isnat(rows)) if is_time else rows

@@ -59,6 +59,8 @@ def read(paths: Sequence[Path], options: Csv, reading: Reading) -> Iterator[list
         parsers = {name: parser(type, mark, missing, values[name]) for name, type in types.items()}
         for rows in _chunks(table, reading.fault):
             yield _records(table, rows, types, parsers, reading)
+        for omission in table.omissions():
+            reading.note(omission)
 
     yield from reading.each(records, list(zip(tables, marks, strict=True)))
 

@@ -1,6 +1,7 @@
 """The objects in a JSON file: one to a line, or in one array, or simply one after another."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,18 +20,20 @@ _SPACE = re.compile(r"\s*")
 Fault = Callable[[str, str], None]
 
 
-class _Repeated(ValueError):
-    pass
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise _Repeated(f"it has the key {key!r} twice")
+        raise ValueError(f"it has the key {key!r} twice")
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=read_decimal)
+def _finite_decimal(text: str) -> int | float:
+    if math.isinf(number := read_decimal(text)):
+        raise ValueError(f"{text[:40]} is beyond float64")
+    return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_decimal)
 
 
 def is_by_line(file: TextFile) -> bool:

@@ -92,7 +92,8 @@ def read(paths: Sequence[Path], options: Jsonl, reading: Reading) -> Iterator[li
         for place, flat in _objects([file], reading.fault):
             try:
                 values = {n: _typed(n, v, types[n]) for n, v in flat.items() if n in types}
-                yield reading.encoder.record({**standing, **values})
+                held = {name: value for name, value in values.items() if value is not None}
+                yield reading.encoder.record({**standing, **held})
             except (ValueError, UnstorableError) as error:
                 reading.fault(place, str(error).rstrip("."))
 

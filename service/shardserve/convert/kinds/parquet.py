@@ -3,7 +3,9 @@
 A struct gives a feature for each field, and a list of lists gives a feature list.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from ..options import Parquet
 from ..reading import Reading, extra, readable
 from .chunks import rows_in_a_chunk
 from .columnar import encode_rows
+from .times import Time, require_one_unit
 
 pa = extra("pyarrow", "parquet")
 pq = extra("pyarrow.parquet", "parquet")
@@ -28,11 +31,22 @@ pc = extra("pyarrow.compute", "parquet")
 def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[list[bytes]]:
     reading.expect_bytes(paths)
     chosen = arguments.renamings(options.select)
+    selected = list(dict.fromkeys(chosen.values()))
+    schemas = dict(_schemas(paths, selected)) if len(paths) > 1 else {}
+    require_one_unit(
+        time
+        for path, schema in schemas.items()
+        for field in schema
+        if field.name in selected or not selected
+        for time in _times(path, field.name, field.type)
+    )
+    for name in () if selected else _partition_columns(schemas):
+        reading.note(f"Left out {name!r}, which is only in the names of folders.")
 
     def records(path: Path) -> Iterator[list[bytes]]:
         before, size, start = reading.report.done, path.stat().st_size, 0
         with readable(path, pa.ArrowException):
-            for batch, share in _batches(path, list(dict.fromkeys(chosen.values()))):
+            for batch, share in _batches(path, selected):
                 named = chosen or {name: name for name in batch.schema.names}
                 if not chosen and len(named) < batch.num_columns:
                     raise DataError(f"{path} has two columns of one name.")
@@ -53,6 +67,35 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
                 reading.report.done = before + int(size * share)
 
     yield from reading.each(records, paths)
+
+
+def _schemas(paths: Sequence[Path], names: list[str]) -> Iterator[tuple[Path, Any]]:
+    """Those of the files that have rows."""
+    for path in paths:
+        with readable(path, pa.ArrowException):
+            yield from [(path, batch.schema) for batch, _ in islice(_batches(path, names), 1)]
+
+
+def _times(path: Path, name: str, type: Any) -> Iterator[Time]:
+    if pa.types.is_temporal(type):
+        yield Time(path, name, str(type), getattr(type, "unit", str(type)))
+    elif pa.types.is_dictionary(type):
+        yield from _times(path, name, type.value_type)
+    for field in map(type.field, range(type.num_fields)):
+        inner = f"{name}/{field.name}" if pa.types.is_struct(type) else name
+        yield from _times(path, inner, field.type)
+
+
+def _partition_columns(schemas: Mapping[Path, Any]) -> list[str]:
+    """Spark and Arrow write `year=2020/part.parquet`, and leave `year` out of the file."""
+    folders = {
+        folder
+        for path, schema in schemas.items()
+        for folder in path.parent.parts
+        if "=" in folder and folder.partition("=")[0] not in schema.names
+    }
+    values = Counter(folder.partition("=")[0] for folder in folders)
+    return sorted(name for name, count in values.items() if count > 1)
 
 
 def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
@@ -93,7 +136,8 @@ def _require_columns(names: list[str], schema: Any) -> None:
 
 
 def _is_varied(type: Any) -> bool:
-    return bool(pa.types.is_list(type) or pa.types.is_large_list(type))
+    lists = pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType
+    return isinstance(type, lists) and not pa.types.is_map(type)
 
 
 def _valid(array: Any) -> Any:

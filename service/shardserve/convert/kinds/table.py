@@ -34,6 +34,7 @@ class Table:
         self._skipped = whole_number("--skip-rows", options.skip_rows or 0)
         self._header: list[str] | None = None
         self._is_spaced = False
+        self._blank_rows = self._repeated_headers = 0
         sample = list(islice(file.lines(False), self._skipped, self._skipped + _SAMPLE_LINES))
         declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.I) if sample else None
         if declared:
@@ -72,16 +73,29 @@ class Table:
         title = title.replace(" 1 lines", " 1 line")
         return f"{self.file.encoding}, {delimiter} between cells, {header}{title}"
 
+    def omissions(self) -> Iterator[str]:
+        """What the last pass of `rows` took for no data."""
+        for count, one, many in (
+            (self._blank_rows, "blank row", "blank rows"),
+            (self._repeated_headers, "repeat of the header", "repeats of the header"),
+        ):
+            if count:
+                yield f"Left out {count:,} {one if count == 1 else many} in {self.file.path}."
+
     def rows(self, fault: Callable[[str, str], None]) -> Iterator[Row]:
         """Each as wide as `names`. A header comes again where files were joined."""
         width, place = len(self.names), self.file.place
         header = self._header or self.names
+        may_have_headers = self._options.header is not False
+        self._blank_rows = self._repeated_headers = 0
         lines = islice(self.file.lines(), self._skipped, None)
         rows = self._above_footer(self._parse(lines, self.delimiter, self._skipped, fault))
         for number, row in enumerate(rows):
             cells = row.cells
             is_header = cells[0].strip() == header[0] and _trimmed(cells) == _trimmed(header)
-            if is_header and (width > 1 or not number):  # A list of words may hold "word".
+            # A list of words may hold "word".
+            if is_header and may_have_headers and (width > 1 or not number):
+                self._repeated_headers += bool(number or not self._header)
                 continue
             if is_garbled("".join(cells)):
                 fault(place(row.line), self.file.garbled)
@@ -113,7 +127,8 @@ class Table:
     def _parse(
         self, lines: Iterable[str], delimiter: str, before: int, fault: Callable[[str, str], None]
     ) -> Iterator[Row]:
-        """The rows that are not blank."""
+        """The rows that are not blank. Blank ones count only among others, not at the ends."""
+        blanks: int | None = None
         reader = csv.reader(
             lines,
             delimiter=delimiter,
@@ -133,7 +148,10 @@ class Table:
                 fault(place, "a quote is not closed where its cell ends (see --no-quotes)")
                 continue
             if cells and (cells[0].strip() or "".join(cells).strip()):
+                self._blank_rows, blanks = self._blank_rows + (blanks or 0), 0
                 yield Row(line, cells)
+            elif blanks is not None:
+                blanks += 1
 
     def _sample(self, lines: list[str], delimiter: str, below: int = 0) -> list[Row]:
         return list(self._parse(lines, delimiter, self._skipped + below, lambda *fault: None))

@@ -40,10 +40,12 @@ class TextFile:
         """With their endings, which may be of any system. Longer than `limit`, in pieces."""
         with self._reading.open(self.path, counts) as file:
             text = io.TextIOWrapper(file, self.encoding, _ERRORS, newline="")
+            is_start = True
             while line := text.readline(limit):
-                if line[0] == "\ufeff":  # Files that were joined have one at each seam.
+                if is_start:  # Files that were joined have a byte order mark at each seam.
                     line = line.lstrip("\ufeff")
                 if line not in ("", "\x1a"):
+                    is_start = line[-1] in "\r\n"
                     yield line
 
     def place(self, line: int) -> str:
