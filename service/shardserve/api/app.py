@@ -28,7 +28,7 @@ from . import (
 from .headers import SafetyHeaders
 from .logs import RequestLog
 from .sealing import SealedAnswers
-from .streaming import Workshop
+from .workshop import Workshop
 
 
 def create_app(catalog: Catalog) -> FastAPI:

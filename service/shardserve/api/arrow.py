@@ -23,7 +23,7 @@ from shardserve_client.schedule import Cursor, Step
 from shardserve_client.specs import Spec, Text
 from shardserve_client.wire import Piece
 
-from .protocol import LastWords, Unfinished
+from .body import LastWords, Unfinished
 
 _PREFIX = struct.Struct("<ii")
 _CONTINUATION = -1

@@ -18,7 +18,7 @@ from shardserve_client.ragged import Ragged
 from shardserve_client.schedule import Cursor, Step
 from shardserve_client.wire import Piece
 
-from .protocol import LastWords, Unfinished
+from .body import LastWords, Unfinished
 
 _TIGHT = (",", ":")
 _MAX_BATCH_BYTES = 128 << 20

@@ -1,99 +1,79 @@
-"""Two things that ASGI lacks: writing without a copy, and dropping a reader that has stalled."""
+"""Connections. Uvicorn waits for ever on a request that stops short, or an answer left unread."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+import contextlib
+import fcntl
+import termios
+from typing import Any, NamedTuple, cast
 
-from starlette.types import Scope, Send
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from shardserve_client.wire import Piece
-
-from . import metrics
-
-_CHECK_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0
 _EXTENSION = "shardserve.transport"
-_FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
-_HELD_BYTES = 2
+
+
+class Link(NamedTuple):
+    transport: asyncio.Transport
+    lost: asyncio.Event
 
 
 class Protocol(HttpToolsProtocol):
-    """Uvicorn's own, which also shows each request its transport."""
+    """Uvicorn's own, which also drops a stalled peer, and shows each request its transport."""
+
+    def __init__(self, *arguments: Any, stall_seconds: float, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._patience = max(stall_seconds, self.timeout_keep_alive)
+        self._received = 0
+        self._lost = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+        self._lost.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        super().data_received(data)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         scope = cast(dict[str, Any], self.scope)
-        scope.setdefault("extensions", {})[_EXTENSION] = {"transport": self.transport}
+        scope.setdefault("extensions", {})[_EXTENSION] = Link(self.transport, self._lost)
 
     def shutdown(self) -> None:
         """Streams are dropped rather than waited for: their clients resume."""
         super().shutdown()
         self.loop.call_later(_DRAIN_SECONDS, self.transport.abort)
 
+    def _watch(self, before: object) -> None:
+        """An answer that is under way is left to `Body`, which knows whose turn it is."""
+        cycle = self.cycle
+        is_answering = cycle and not (cycle.more_body or cycle.response_complete)
+        if is_answering and not self.transport.is_closing():
+            progress = None
+        elif (progress := (self._received, backlog(self.transport))) == before:
+            self.transport.abort()
+        self._timer = self.loop.call_later(self._patience, self._watch, progress)
 
-class Unfinished(bytes):
-    """A piece whose end is held back until the next write, so that a stream in a format with no
-    end marker never stops where a whole one might."""
+
+def link_of(scope: Scope) -> Link | None:
+    """None under any other ASGI server."""
+    extensions: dict[str, Link] = scope.get("extensions") or {}
+    return extensions.get(_EXTENSION)
 
 
-class LastWords(bytes):
-    """A piece after which the connection is closed with the response unfinished, so that any
-    HTTP client knows that the stream failed."""
+def backlog(transport: asyncio.Transport) -> object:
+    """Changes whenever the peer takes something.
 
-
-class Body:
-    """A chunked response's body. Under any other ASGI server it falls back on plain `send`."""
-
-    def __init__(self, scope: Scope, send: Send) -> None:
-        self._send = send
-        self._held = b""
-        extension = (scope.get("extensions") or {}).get(_EXTENSION, {})
-        self._transport: asyncio.Transport | None = extension.get("transport")
-
-    async def write(self, pieces: Sequence[Piece], patience: Callable[[], float]) -> bool:
-        """Returns once the socket has taken the pieces: False if the reader has gone or stalled.
-
-        `patience` says, whenever asked, for how many seconds the reader may take nothing.
-        """
-        pieces = self._hold_back(pieces)
-        if not (size := sum(map(len, pieces))):
-            return True
-        if (transport := self._transport) is None:
-            try:
-                await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience())
-            except (TimeoutError, OSError):
-                return False
-            return not isinstance(pieces[-1], LastWords)
-
-        if not transport.is_closing():
-            transport.writelines([b"%x\r\n" % size, *pieces, b"\r\n"])
-        idle = 0.0
-        while not transport.is_closing() and (unsent := transport.get_write_buffer_size()):
-            try:
-                async with asyncio.timeout(_CHECK_SECONDS):
-                    await self._send(_FLUSH)  # Uvicorn holds this until the socket has drained.
-                break
-            except TimeoutError:
-                idle = idle + _CHECK_SECONDS if transport.get_write_buffer_size() >= unsent else 0
-                if idle >= patience():
-                    metrics.errors.labels("reader_stalled").inc()
-                    transport.abort()
-        if isinstance(pieces[-1], LastWords):
-            transport.close()
-        if transport.is_closing():
-            await asyncio.sleep(0)  # Lets uvicorn hear of it, and not take us for unfinished.
-        return not transport.is_closing()
-
-    async def end(self) -> None:
-        await self._send({**_FLUSH, "more_body": False})
-
-    def _hold_back(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        if self._held:
-            pieces, self._held = [self._held, *pieces], b""
-        if not pieces or not isinstance(pieces[-1], Unfinished):
-            return pieces
-        if len(pieces[-1]) < _HELD_BYTES:
-            pieces = [b"".join(pieces)]
-        self._held = bytes(pieces[-1][-_HELD_BYTES:])
-        return [*pieces[:-1], memoryview(pieces[-1])[:-_HELD_BYTES]]
+    The transport's own buffer does not: it stands still while megabytes leave the kernel's, and
+    under TLS, while a whole write leaves the buffer beneath it.
+    """
+    in_kernel = None
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        in_kernel = fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+    return transport.get_write_buffer_size(), in_kernel

@@ -1,7 +1,9 @@
 """Running the app under uvicorn."""
 
+import contextlib
 import errno
 import os
+import resource
 import signal
 import socket
 import ssl
@@ -87,6 +89,7 @@ class _Reloading(Multiprocess):
 def run(catalog: Catalog, listener: socket.socket) -> None:
     """Serve until a signal says to stop."""
     settings = catalog.settings
+    _allow_descriptors()
     if settings.workers == 1:
         Server(create_app(catalog)).run([listener])
         return
@@ -95,6 +98,13 @@ def run(catalog: Catalog, listener: socket.socket) -> None:
         config = _config(partial(_worker_app, settings), settings)
         supervisor = Multiprocess if settings.reload_seconds is None else _Reloading
         supervisor(config, sockets=[listener]).run()
+
+
+def _allow_descriptors() -> None:
+    """The usual soft limit, 1,024, is below `max_streams`, and shards need descriptors too."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _worker_app(settings: Settings) -> FastAPI:
@@ -109,7 +119,7 @@ def _config(app: FastAPI | Callable[[], FastAPI], settings: Settings) -> uvicorn
         workers=settings.workers,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
-        http=Protocol,
+        http=partial(Protocol, stall_seconds=settings.stall_seconds),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,

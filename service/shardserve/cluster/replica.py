@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardserve.api.app import create_app
+from shardserve.api.streaming import MAX_STREAM_BYTES
 from shardserve.catalog.catalog import Catalog
 from shardserve.convert.direct import with_sources_converted
 from shardserve.convert.reading import Report
 from shardserve.settings import Settings, load_settings
-from shardserve_client.wire import MEDIA_TYPE
 
 _PART_BYTES = 64 << 20
 
@@ -37,7 +37,7 @@ def _indexed(settings: Settings) -> Settings:
 
 
 class InParts:
-    """Cuts a stream of batches short after so many bytes; the client asks for the rest.
+    """Ends a stream of batches after so many bytes; the client asks for the rest.
 
     Ray's proxy takes all that a replica sends, however slowly the client reads, so one endless
     stream would fill its memory. Parts also let a running job move to replicas that are new.
@@ -47,21 +47,5 @@ class InParts:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].endswith("/batches"):
-            await self._app(scope, receive, send)
-            return
-        sent, can_resume = 0, False
-
-        async def send_part(message: Message) -> None:
-            nonlocal sent, can_resume
-            if message["type"] == "http.response.start":
-                can_resume = (b"content-type", MEDIA_TYPE.encode()) in message["headers"]
-            elif sent >= _PART_BYTES and message.get("more_body"):
-                # Frames show that they have not ended. Other formats must break the connection.
-                if can_resume:
-                    await send({"type": "http.response.body", "body": b"", "more_body": False})
-                raise ConnectionAbortedError
-            sent += len(message.get("body", b""))
-            await send(message)
-
-        await self._app(scope, receive, send_part)
+        scope[MAX_STREAM_BYTES] = _PART_BYTES
+        await self._app(scope, receive, send)
