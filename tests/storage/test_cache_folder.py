@@ -32,7 +32,9 @@ def test_an_index_built_elsewhere_is_the_same_and_is_used(folder, tmp_path, monk
         assert not portable.has_index(cache, file)
         portable.install_index(cache, file, index)
         assert portable.has_index(cache, file)
-        own, given = (c.slot(file.path).index for c in (Cache(tmp_path / "own", 0), cache))
+        own, given = (
+            c.slot(file.path).indexed().index for c in (Cache(tmp_path / "own", 0), cache)
+        )
         assert own.read_bytes() == given.read_bytes()
     monkeypatch.delattr(indexer.Indexer, "_build")
     assert ids(shardserve.open(folder, cache_dir=cache.folder)) == list(range(6))

@@ -1,7 +1,8 @@
 """The cache folder: an index for each shard, and copies of data within a budget.
 
 Each shard has a folder, named by a hash of its path. The files in it are named by a hash of
-the shard's size and times, so a name never stands for two contents, whoever shares the cache.
+the shard's size and times, and an index also by a hash of the records that it lists, so a name
+never stands for two contents, whoever shares the cache.
 """
 
 import contextlib
@@ -11,11 +12,14 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
+
+from filelock import FileLock
 
 from shardserve_client.errors import ShardserveError
 
@@ -51,12 +55,31 @@ class Slot:
 
     folder: Path
     stamp: str
-    mirror: Path
-    """Used only for an object in a store."""
+    mirrors: Path
+    records: str = ""
+    """Once an index is known, the start of its digest."""
+    origin: "Slot | None" = None
+    """Keeps alive the slot by which the cache knows that this version is in use."""
+
+    def listing(self, digest: str) -> "Slot":
+        return replace(self, records=digest[:32], origin=self.origin or self)
+
+    def indexed(self) -> "Slot":
+        """With the index that is there, if there is one."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.folder):  # noqa: PTH208
+                if name.startswith(self.stamp) and name.endswith(".index"):
+                    return self.listing(name.split(".")[1])
+        return self
 
     @property
     def index(self) -> Path:
-        return self.folder / f"{self.stamp}.index"
+        return self.folder / f"{self.stamp}.{self.records}.index"
+
+    @property
+    def mirror(self) -> Path:
+        """Used only for an object in a store."""
+        return self.mirrors / f"{self.folder.name}-{self.stamp}.mirror"
 
     @property
     def inflated(self) -> Path:
@@ -81,7 +104,7 @@ class Cache:
         """Batches from a store that needed no fetch or needed one, and the bytes fetched."""
         self._budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
-        self._own_slots: WeakSet[Slot] = WeakSet()
+        self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
         self._used: int | None = None
         self._has_collected = False
         with self.writing():
@@ -100,37 +123,53 @@ class Cache:
 
     def slot(self, shard: Path, stamp: str | None = None) -> Slot:
         name, stamp = folder_name(shard), stamp or stamp_of(shard)
-        slot = Slot(self._shards / name, stamp, self.ledger.folder / f"{name}-{stamp}.mirror")
         with _lock:
-            _slots_in_use.add(slot)
-            self._own_slots.add(slot)
+            if (slot := self._own_slots.get((name, stamp))) is None:
+                slot = Slot(self._shards / name, stamp, self.ledger.folder)
+                self._own_slots[name, stamp] = slot
+                _slots_in_use.add(slot)
         return slot
 
     def clear(self, slot: Slot) -> None:
-        """Remove the shard's files, but not a retired snapshot's. The caller holds the lock."""
-        with _lock:
-            kept = {other.stamp for other in self._own_slots if other.folder == slot.folder}
+        """Remove what is unfinished, and versions that we do not use. The caller holds the lock."""
         for path in slot.folder.iterdir():
-            if path != slot.lock and path.stem not in kept - {slot.stamp}:
+            is_used = (slot.folder.name, path.name.partition(".")[0]) in self._own_slots
+            if path != slot.lock and (path.suffix == ".partial" or not is_used):
                 path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
-        """A file that appears whole or not at all. The caller holds a lock on the name."""
-        partial = path.with_name(f"{path.name}.partial")
-        try:
+        """A file that appears whole or not at all."""
+        with self._draft(path) as file:
+            yield file
             with self.writing():
-                file = partial.open("wb")
-            try:
-                yield file
-                with self.writing():
-                    file.flush()
-                    os.fsync(file.fileno())
-                    partial.replace(path)
-            finally:
-                with contextlib.suppress(OSError):
-                    file.close()
+                file.flush()
+                os.fsync(file.fileno())
+                Path(file.name).replace(path)
+
+    @contextlib.contextmanager
+    def create_index(self, slot: Slot, digest_of: Callable[[], str]) -> Iterator[BinaryIO]:
+        """The same, in place of any other index of the slot. Its checksum spares it an fsync."""
+        with self._draft(slot.index) as file:
+            yield file
+            with self.writing():
+                file.flush()
+                old, new = slot.indexed().index, slot.listing(digest_of()).index
+                if old != new:
+                    old.unlink(missing_ok=True)
+                Path(file.name).replace(new)
+
+    @contextlib.contextmanager
+    def _draft(self, path: Path) -> Iterator[BinaryIO]:
+        # A lock whose file has been deleted excludes nobody, so no two writers share a name.
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+        with self.writing():
+            file = partial.open("wb")
+        try:
+            yield file
         finally:
+            with contextlib.suppress(OSError):
+                file.close()
             partial.unlink(missing_ok=True)
 
     def reserve(self, size: int, held: int, purpose: str) -> None:
@@ -214,9 +253,16 @@ class Cache:
             self._has_collected = True
             gc.collect()
         busy = {slot.inflated for slot in _slots_in_use}
-        for path in sorted(copies, key=lambda path: copies[path].st_atime):
-            if path.suffix == ".inflated" and path not in busy:
-                if self._shortfall(self._used + size, size) <= 0:
-                    return
-                path.unlink(missing_ok=True)
+        for path in sorted(copies, key=lambda p: (p.suffix != ".partial", copies[p].st_atime)):
+            if self._shortfall(self._used + size, size) <= 0:
+                return
+            if path not in busy and _remove_copy(path):
                 self._used -= copies[path].st_size
+
+
+def _remove_copy(path: Path) -> bool:
+    """Unless it is being made or indexed. A killed process leaves a part, but no lock."""
+    with contextlib.suppress(OSError), FileLock(path.with_name("lock"), timeout=0):
+        path.unlink(missing_ok=True)
+        return True
+    return False

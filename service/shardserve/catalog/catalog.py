@@ -2,17 +2,11 @@
 
 import logging
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import Literal, Self
+from collections.abc import Callable
+from typing import Self
 
 from natsort import natsorted
 
-from shardserve.formats.tally import Tally
 from shardserve.settings import Settings
 from shardserve_client.errors import (
     MismatchError,
@@ -24,53 +18,16 @@ from shardserve_client.errors import (
 
 from .cache import Cache
 from .discovery import Found, discover
-from .indexer import Cancelled, Indexer, Shard
+from .entries import Entry, Status
+from .indexer import Shard
+from .repairs import Repairs
 from .retired import Retired
-from .schema import Contents
-from .snapshot import Snapshot, take_snapshot
+from .settling import Settler
+from .snapshot import Snapshot
 
-Status = Literal["indexing", "ready", "damaged", "failed"]
-
-_MAX_INDEXING_THREADS = 16
-"""Each holds a few descriptors, of which a process may have as few as 256."""
+__all__ = ["Catalog", "Entry", "Status"]
 
 logger = logging.getLogger("shardserve")
-
-_Indexed = Future[tuple[Shard, Tally]]
-
-
-@dataclass
-class Entry:
-    """A dataset, from its discovery on."""
-
-    found: Found
-    outcome: Snapshot | ShardserveError | None = None
-    bytes_done: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return self.found.name
-
-    @property
-    def size(self) -> int:
-        return sum(shard.size for shard in self.found.shards)
-
-    @property
-    def status(self) -> Status:
-        if isinstance(outcome := self.outcome, Snapshot):
-            return "damaged" if outcome.refusal() else "ready"
-        return "failed" if outcome else "indexing"
-
-    @property
-    def trouble(self) -> ShardserveError | None:
-        return self.outcome.refusal() if isinstance(self.outcome, Snapshot) else self.outcome
-
-    @property
-    def progress(self) -> float:
-        return 1.0 if self.outcome else sum(self.bytes_done.copy().values()) / max(self.size, 1)
-
-    def report(self, shard: int, bytes_done: int) -> None:
-        self.bytes_done[shard] = max(bytes_done, self.bytes_done.get(shard, 0))
 
 
 class Catalog:
@@ -87,11 +44,10 @@ class Catalog:
         self.cache = Cache(settings.cache_dir, settings.cache_size)
         self.on_settled: Callable[[Entry], None] = lambda entry: None
         self.retired = Retired()
-        self._force = force
-        self._suspects: set[Path] = set()
-        """Shards whose index was found wrong, so that a published one must not replace it."""
         self._reloading = threading.Lock()
         self._cancelled = threading.Event()
+        self.repairs = Repairs(self.cache, self._cancelled)
+        self._settler = Settler(settings, self.cache, self._cancelled, self._repair, force)
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
 
@@ -127,7 +83,7 @@ class Catalog:
 
         The old snapshots serve until this returns, and afterwards for those pinned to them.
         A dataset that was ready is not replaced by one that has failed or is damaged.
-        `only_failed` takes up only what could not be read from a store.
+        `only_failed` takes up only what failed for a reason that may have passed.
         """
         with self._reloading:
             discovery = discover(self.settings.sources())
@@ -194,15 +150,14 @@ class Catalog:
         return [e for e in self.entries.values() if e.found.family == entry.found.family]
 
     def _repair(self, entry: Entry, shard: Shard) -> None:
-        with self._changed:
+        if self.repairs.mend(shard):
+            return
+        with self._changed:  # The snapshot was of records that are not there.
             if not isinstance(entry.outcome, Snapshot) or shard not in entry.outcome.shards:
                 return
             if self.entries.get(entry.name) is not entry:
                 self.retired.drop(entry.outcome)
             else:
-                self._suspects.add(shard.file.path)
-                logger.warning("%s: rebuilding the index of %s.", entry.name, shard.file.label)
-                shard.slot.index.unlink(missing_ok=True)
                 entry.outcome = None
                 self._index_later(self._family(entry))
 
@@ -213,68 +168,11 @@ class Catalog:
         thread.start()
 
     def _index(self, entries: list[Entry]) -> None:
-        families: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            families[entry.found.family].append(entry)
-        threads = min(self.settings.threads, _MAX_INDEXING_THREADS)
-        with ThreadPoolExecutor(threads, "shardserve-index") as pool:
-            ordered = (entry for family in families.values() for entry in family)
-            results = _run_ahead(self._submit(pool, ordered), 8 * threads)
-            try:
-                for family in families.values():
-                    self._settle(family, results)
-            except Cancelled:
-                pool.shutdown(cancel_futures=True)
-
-    def _submit(self, pool: ThreadPoolExecutor, entries: Iterable[Entry]) -> Iterator[_Indexed]:
-        for entry in entries:
-            fits = entry.size <= self.settings.cache_size
-            for number, file in enumerate(entry.found.shards):
-                report = partial(entry.report, number)
-                indexer = Indexer(file, self.cache, self._cancelled, report, fits)
-                force = self._force or file.path in self._suspects
-                self._suspects.discard(file.path)
-                yield pool.submit(indexer.run, force)
-
-    def _settle(self, family: list[Entry], results: Iterator[_Indexed]) -> None:
-        gathered = [(entry, self._gather(entry, results)) for entry in family]
-        siblings = [contents for _, contents in gathered if isinstance(contents, Contents)]
-        for entry, contents in gathered:
-            if entry.outcome is None:
-                outcome = self._take(entry, contents, siblings)
-                with self._changed:
-                    entry.outcome = outcome
-                    self.on_settled(entry)
-                    self._changed.notify_all()
-
-    def _gather(self, entry: Entry, results: Iterator[_Indexed]) -> Contents | ShardserveError:
-        contents, failure = Contents(), entry.found.failure
-        for _ in entry.found.shards:
-            if self._cancelled.is_set():
-                raise Cancelled
-            try:
-                contents.add(*next(results).result())
-            except Cancelled:
-                raise
-            except Exception as error:
-                failure = failure or _as_failure(entry, error)
-        try:
-            contents.kind()
-        except ShardserveError as error:
-            failure = failure or error
-        return failure or contents
-
-    def _take(
-        self, entry: Entry, contents: Contents | ShardserveError, siblings: list[Contents]
-    ) -> Snapshot | ShardserveError:
-        if isinstance(contents, ShardserveError):
-            return contents
-        skips = self.settings.on_damage == "skip"
-        try:
-            preset, repair = self.settings.preset(entry.name), partial(self._repair, entry)
-            return take_snapshot(entry.found, contents, siblings, preset, skips, repair, self.cache)
-        except Exception as error:
-            return _as_failure(entry, error)
+        for entry, outcome in self._settler.outcomes(entries):
+            with self._changed:
+                entry.outcome = outcome
+                self.on_settled(entry)
+                self._changed.notify_all()
 
 
 def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
@@ -290,27 +188,12 @@ def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
 
 
 def _unread_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
-    return {
-        dataset.family
-        for dataset in found
-        if any(shard.remote for shard in dataset.shards) or dataset.failure
-        if dataset.name not in old or old[dataset.name].status == "failed"
-    }
+    """A store that was silent may turn out to hold datasets of other names."""
+    was_silent = any(entry.found.failure for entry in old.values())
 
+    def is_unread(dataset: Found) -> bool:
+        if entry := old.get(dataset.name):
+            return entry.may_recover
+        return was_silent and any(shard.remote for shard in dataset.shards)
 
-def _as_failure(entry: Entry, error: Exception) -> ShardserveError:
-    """Whatever goes wrong, the dataset must fail rather than seem to be indexing for ever."""
-    if isinstance(error, ShardserveError):
-        return type(error)(str(error), error.code)  # Its traceback would hold cache slots.
-    logger.error("Indexing %s failed.", entry.name, exc_info=error)
-    return ShardserveError(f"Indexing {entry.name!r} failed: {error!r}.")
-
-
-def _run_ahead(futures: Iterator[_Indexed], count: int) -> Iterator[_Indexed]:
-    """Keep `count` jobs submitted, and no more: each result holds a whole tally."""
-    submitted: deque[_Indexed] = deque()
-    for future in futures:
-        submitted.append(future)
-        if len(submitted) >= count:
-            yield submitted.popleft()
-    yield from submitted
+    return {dataset.family for dataset in found if is_unread(dataset)}

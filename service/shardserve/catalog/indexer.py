@@ -1,6 +1,7 @@
 """Getting one shard's index: from the cache, or by reading the shard through."""
 
 import contextlib
+import errno
 import logging
 import os
 import tempfile
@@ -14,7 +15,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from shardserve.formats.compression import Compression, InflateError
-from shardserve.formats.framing import ENTRY
+from shardserve.formats.framing import ENTRY, FRAMING_SIZE
 from shardserve.formats.scanner import new_scanner
 from shardserve.formats.shard import Damage, scan_shard
 from shardserve.formats.sniff import sniff
@@ -22,7 +23,7 @@ from shardserve.formats.tally import Tally
 from shardserve_client.errors import DataError
 
 from .buckets import Patience
-from .cache import Cache, Slot, stamp_of
+from .cache import Cache, CacheError, Slot, stamp_of
 from .files import ShardFile
 from .index import IndexWriter, Summary, load_index
 from .seals import copy_toggled, toggled
@@ -31,7 +32,11 @@ from .streaming import Unsound, contents, in_ranges, scan_stream
 _COPY_TIME = 10**18
 """Every inflated copy is given this time, so a write shows, and its index is the same anywhere."""
 
+_TRIES = 3
+
 logger = logging.getLogger("shardserve")
+
+Indexed = tuple[Summary, Tally]
 
 
 class Cancelled(Exception):
@@ -71,24 +76,54 @@ class Indexer:
     """Whether what is read from a store stays in the cache, as far as there is room."""
 
     def run(self, force: bool = False) -> tuple[Shard, Tally]:
-        file = self.file
+        def obtain(slot: Slot) -> Indexed:
+            if found := None if force else self._load(slot):
+                return found
+            with self._locked(slot):
+                return self._build(slot) if force else self._fill(slot)
+
+        return self._persist(obtain)
+
+    def mend(self) -> Shard:
+        """For a reader that the cached files have failed, even if they look sound."""
+
+        def obtain(slot: Slot) -> Indexed:
+            suspect = _version(slot) if self._load(slot) else None
+            with self._locked(slot):  # Whoever held it may have just made them anew.
+                is_same = suspect is not None and suspect == _version(slot)
+                return self._build(slot) if is_same else self._fill(slot)
+
+        return self._persist(obtain)[0]
+
+    def _persist(self, obtain: Callable[[Slot], Indexed]) -> tuple[Shard, Tally]:
+        """A read may fail only once, and the cache may be deleted under us."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self._attempt(obtain)
+            except OSError:
+                pass
+            except CacheError as error:
+                if not isinstance(error.__cause__, FileNotFoundError):
+                    raise
         try:
-            if not file.remote and file.path.exists() and not file.path.is_file():
-                raise DataError(f"{file.label} is not a regular file.", "unreadable")
-            slot = self.cache.slot(file.path, file.stamp if file.remote else None)
-            if slot.stamp != file.stamp:  # It has changed since it was discovered.
-                file = replace(file, size=file.path.stat().st_size)
-            found = None if force else self._load(slot)
-            if found is None:
-                with self._locked(slot):
-                    found = None if force else self._load(slot) or self._adopt(slot)
-                    found = found or self._build(slot)
+            return self._attempt(obtain)
         except OSError as error:
-            raise DataError(
-                f"Cannot read {self.file.label}: {error.strerror}.", "unreadable"
-            ) from error
+            message = f"Cannot read {self.file.label}: {error.strerror}."
+            raise DataError(message, "unreadable") from error
+
+    def _attempt(self, obtain: Callable[[Slot], Indexed]) -> tuple[Shard, Tally]:
+        file = self.file
+        if not file.remote and file.path.exists() and not file.path.is_file():
+            raise DataError(f"{file.label} is not a regular file.", "unreadable")
+        slot = self.cache.slot(file.path, file.stamp if file.remote else None)
+        if slot.stamp != file.stamp:  # It has changed since it was discovered.
+            file = replace(file, size=file.path.stat().st_size)
+        summary, tally = obtain(slot)
         self.report(self.file.size)
-        return Shard(file, slot, found[0]), found[1]
+        return Shard(file, slot.listing(summary.digest), summary), tally
+
+    def _fill(self, slot: Slot) -> Indexed:
+        return self._load(slot) or self._adopt(slot) or self._build(slot)
 
     def install(self, index: bytes) -> bool:
         """Take an index that was built elsewhere. False if it is damaged."""
@@ -96,24 +131,25 @@ class Indexer:
         with self._locked(slot):
             return self._install(slot, index) is not None
 
-    def _install(self, slot: Slot, index: bytes) -> tuple[Summary, Tally] | None:
+    def _install(self, slot: Slot, index: bytes) -> Indexed | None:
         with self.cache.writing():
             self.cache.clear(slot)
             with tempfile.NamedTemporaryFile(dir=slot.folder) as given:
                 given.write(index)
                 given.flush()
-                with self.cache.create(slot.index) as out:
-                    copy_toggled(Path(given.name), out)
-            if (found := load_index(slot.index)) is None:
-                slot.index.unlink()
+                if (found := load_index(Path(given.name))) is None:
+                    return None
+                summary, tally = found
+                with self.cache.create_index(slot, lambda: summary.digest) as out:
+                    copy_toggled(Path(given.name), summary, tally, out)
         return found
 
-    def _load(self, slot: Slot) -> tuple[Summary, Tally] | None:
-        found = load_index(slot.index)
+    def _load(self, slot: Slot) -> Indexed | None:
+        found = _cached_index(slot)
         if found is None or not self._has_copy(slot, found[0]):
             return None
-        for path in (slot.index, slot.inflated):  # Eviction goes by the time of last use.
-            with contextlib.suppress(OSError):
+        for path in (slot.listing(found[0].digest).index, slot.inflated):
+            with contextlib.suppress(OSError):  # Eviction goes by the time of last use.
                 os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
         return found
 
@@ -125,15 +161,17 @@ class Indexer:
             return _copy_stamp(slot.inflated) == summary.inflated_stamp
         return False
 
-    def _adopt(self, slot: Slot) -> tuple[Summary, Tally] | None:
+    def _adopt(self, slot: Slot) -> Indexed | None:
         """An index that is published, or that lacks only its inflated copy."""
-        found, published = load_index(slot.index), self.file.published
+        found, published = _cached_index(slot), self.file.published
         if found is None and published and slot.stamp == self.file.stamp:
             with contextlib.suppress(OSError, DataError):
                 found = self._install(slot, published.read())
             if found is None:
                 logger.warning("The published index of %s cannot be used.", self.file.label)
         if found and not self._has_copy(slot, found[0]):
+            with self.cache.writing():
+                self.cache.clear(slot)
             with self.file.path.open("rb") as file:
                 self._copy(file, found[0].compression, slot.inflated)
         return found if found and self._has_copy(slot, found[0]) else None
@@ -154,9 +192,23 @@ class Indexer:
         if self.cancelled.is_set():
             raise Cancelled
 
-    def _build(self, slot: Slot) -> tuple[Summary, Tally]:
+    def _build(self, slot: Slot) -> Indexed:
         with self.cache.writing():
             self.cache.clear(slot)
+        with self.cache.create_index(slot, lambda: summary.digest) as out:
+            summary, tally = self._read_through(slot, out)
+            if summary.damage_count and not self.file.remote:  # An object has had its second try.
+                # The verdict is kept, so one bad read must not be able to give it.
+                _forget_pages(self.file.path)
+                summary, tally = self._read_through(slot, out)
+        return summary, tally
+
+    def _start(self, out: BinaryIO, summary: Summary) -> IndexWriter:
+        with self.cache.writing():
+            out.truncate(out.seek(0))
+        return IndexWriter(out, summary)
+
+    def _read_through(self, slot: Slot, out: BinaryIO) -> Indexed:
         with contextlib.ExitStack() as stack:
             remote = self.file.remote
             data: BinaryIO = stack.enter_context(
@@ -171,16 +223,14 @@ class Indexer:
             elif remote or content.compression != "none":
                 if remote:
                     with contextlib.suppress(Unsound, InflateError):
-                        return self._stream(data, content.compression, slot)
+                        return self._stream(data, content.compression, slot, out)
                     stack.callback(self._discard, slot.inflated)
                 fault = self._copy(data, content.compression, slot.inflated)
                 data = stack.enter_context(slot.inflated.open("rb"))
                 stamp = None if content.compression == "none" else _copy_stamp(slot.inflated)
-            out = stack.enter_context(self.cache.create(slot.index))
             for examples_only in (False, True):
-                out.truncate(out.seek(0))
                 summary = Summary(content.compression, stamp)
-                writer = IndexWriter(out, summary)
+                writer = self._start(out, summary)
                 tally = (
                     Tally()
                     if content.looks_like
@@ -200,8 +250,8 @@ class Indexer:
         return summary, tally
 
     def _stream(
-        self, file: BinaryIO, compression: Compression, slot: Slot
-    ) -> tuple[Summary, Tally]:
+        self, file: BinaryIO, compression: Compression, slot: Slot, out: BinaryIO
+    ) -> Indexed:
         """Index a sound object as it arrives, however large it is."""
         size = 0
 
@@ -216,8 +266,8 @@ class Indexer:
                 yield piece
 
         summary, scanner = Summary(compression), new_scanner(False)
-        with self.cache.writing(), self.cache.create(slot.index) as out:
-            writer = IndexWriter(out, summary)
+        writer = self._start(out, summary)
+        with self.cache.writing():
             for entries in scan_stream(pieces(), scanner):
                 writer.add_entries(toggled(entries, summary.records))
             tally = scanner.tally()
@@ -259,16 +309,40 @@ class Indexer:
     def _scan(
         self, data: BinaryIO, writer: IndexWriter, summary: Summary, examples_only: bool
     ) -> Tally:
-        scanner = new_scanner(examples_only)
+        scanner, end = new_scanner(examples_only), 0
         for found in scan_shard(data, scanner):
             self._check_cancelled()
             if isinstance(found, Damage):
                 writer.add_damage(found)
+                end = found.offset + found.size
                 continue
             with self.cache.writing():
                 writer.add_entries(toggled(found, summary.records))
-            self.report(min(self.file.size, ENTRY.unpack_from(found, -ENTRY.size)[0]))
+            offset, length, _ = ENTRY.unpack_from(found, -ENTRY.size)
+            end = offset + FRAMING_SIZE + length
+            self.report(min(self.file.size, end))
+        if end < os.fstat(data.fileno()).st_size:  # The dataset would be shorter in silence.
+            raise OSError(errno.EIO, f"it ended early, at byte {end}")
         return scanner.tally()
+
+
+def _cached_index(slot: Slot) -> Indexed | None:
+    index = slot.indexed().index
+    found = load_index(index)
+    return found if found and slot.listing(found[0].digest).index == index else None
+
+
+def _version(slot: Slot) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = slot.indexed().index.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _forget_pages(path: Path) -> None:
+    """Or the kernel would answer a second read with the first."""
+    with contextlib.suppress(OSError, AttributeError), path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _copy_stamp(copy: Path) -> str:

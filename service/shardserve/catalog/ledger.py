@@ -79,6 +79,8 @@ class Ledger:
             gaps, now = {}, time.time_ns()
             for mirror, ranges in wanted.items():
                 rows = [(mirror.name, *span, now) for span in ranges]
+                for edge in (edge for row in rows for edge in row[1:3]):
+                    _split(db, mirror.name, edge)
                 db.executemany(f"UPDATE ranges SET used = ?4 WHERE {_OVERLAPS}", rows)
                 gaps[mirror] = [gap for row in rows for gap in _gaps(db, *row[:3])]
             return {mirror: ranges for mirror, ranges in gaps.items() if ranges}
@@ -147,7 +149,8 @@ class Ledger:
                     return work(db)
             except sqlite3.DatabaseError as error:
                 self._connections.pop(os.getpid(), None)
-                if isinstance(error, sqlite3.OperationalError) or not may_reset:
+                is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+                if is_full or not may_reset:
                     raise OSError(0, str(error)) from error
                 self._path.unlink(missing_ok=True)
         return self._run(work, may_reset=False)
@@ -161,7 +164,9 @@ class Ledger:
         if known and known[0] == inode:
             return known[1]
         # SQLite's own locks do not survive a fork, and ours already excludes everyone else.
-        db = sqlite3.connect(f"{self._path.as_uri()}?nolock=1", uri=True, check_same_thread=False)
+        db = sqlite3.connect(
+            f"{self._path.absolute().as_uri()}?nolock=1", uri=True, check_same_thread=False
+        )
         db.executescript(_SCHEMA)
         self._connections[os.getpid()] = inode, db
         return db
@@ -170,6 +175,16 @@ class Ledger:
 def _totals(db: sqlite3.Connection) -> tuple[int, int]:
     held, evicted_through = db.execute("SELECT held, evicted_through FROM totals").fetchone()
     return held, evicted_through
+
+
+def _split(db: sqlite3.Connection, name: str, at: int) -> None:
+    """Ranges are used and evicted whole. Were a few wanted bytes to renew a long one, a window
+    would renew the whole cache, and then evict what it had counted on."""
+    query = f"SELECT start, stop, used FROM ranges WHERE {_OVERLAPS}"
+    if row := db.execute(query, (name, at, at)).fetchone():
+        start, stop, used = row
+        db.execute("UPDATE ranges SET stop = ? WHERE mirror = ? AND start = ?", (at, name, start))
+        db.execute("INSERT INTO ranges VALUES (?, ?, ?, ?)", (name, at, stop, used))
 
 
 def _strike(db: sqlite3.Connection, name: str, start: int, stop: int) -> None:

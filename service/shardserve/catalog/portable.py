@@ -27,7 +27,7 @@ def build_index(file: ShardFile) -> bytes:
 
 
 def has_index(cache: Cache, file: ShardFile) -> bool:
-    return load_index(cache.slot(file.path, file.stamp).index) is not None
+    return load_index(cache.slot(file.path, file.stamp).indexed().index) is not None
 
 
 def install_index(cache: Cache, file: ShardFile, data: bytes) -> None:
@@ -52,8 +52,9 @@ def _put(shard: Shard) -> bool:
 
 
 def _unsealed(shard: Shard) -> bytes:
-    if copy_toggled(shard.slot.index, out := io.BytesIO()) is None:
+    if (found := load_index(shard.slot.index)) is None:
         raise DataError(f"The cached index of {shard.file.label} has gone; run this again.")
+    copy_toggled(shard.slot.index, *found, out := io.BytesIO())
     return out.getvalue()
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE
+from shardserve.formats.tally import Tally
 
-from .index import IndexWriter, Summary, load_index
+from .index import IndexWriter, Summary
 
 _SEAL = 0x9E3779B97F4A7C15
 _ENTRIES_AT_ONCE = 1 << 16
@@ -34,11 +35,8 @@ def toggled(entries: bytes, first: int) -> bytes:
     return rows.tobytes()
 
 
-def copy_toggled(index: Path, out: BinaryIO) -> Summary | None:
-    """The same for a whole index. None if it is damaged."""
-    if (found := load_index(index)) is None:
-        return None
-    summary, tally = found
+def copy_toggled(index: Path, summary: Summary, tally: Tally, out: BinaryIO) -> None:
+    """The same for a whole index, which has been loaded."""
     count, summary.records = summary.records, 0
     writer = IndexWriter(out, summary)
     with index.open("rb") as file:
@@ -46,4 +44,3 @@ def copy_toggled(index: Path, out: BinaryIO) -> Summary | None:
             entries = file.read(min(_ENTRIES_AT_ONCE, count - first) * ENTRY.size)
             writer.add_entries(toggled(entries, first))
     writer.finish(tally)
-    return summary

@@ -14,6 +14,7 @@ from .catalog import Catalog
 from .leases import Lease
 
 _TICK_SECONDS = 10
+_MAX_RETRY_SECONDS = 600
 _OUTAGE_SECONDS = 2
 """Clients try again by themselves, and a waiting thread is one that other datasets lack."""
 
@@ -23,7 +24,7 @@ logger = logging.getLogger("shardserve")
 @contextlib.contextmanager
 def kept_up(catalog: Catalog) -> Iterator[None]:
     """Starts the catalog and closes it. Entered on the main thread, this also handles SIGHUP."""
-    catalog.cache.outage_seconds = _OUTAGE_SECONDS
+    catalog.cache.outage_seconds = catalog.repairs.wait_seconds = _OUTAGE_SECONDS
     wakes: SimpleQueue[bool] = SimpleQueue()  # Safe in a signal handler. False means stop.
     with contextlib.ExitStack() as stack:
         is_main = threading.current_thread() is threading.main_thread()
@@ -42,6 +43,7 @@ def kept_up(catalog: Catalog) -> Iterator[None]:
 def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
     interval = catalog.settings.reload_seconds
     due, is_asked, leased = _next_reload(interval), False, None
+    retry_at, pause = 0.0, 1.0
     while True:
         catalog.retired.expire()
         if leased != (state := (catalog.entries, catalog.retired.snapshots)):
@@ -51,16 +53,20 @@ def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
                 lease.hold(file.path for file in files)
                 leased = state
         with contextlib.suppress(Empty):
-            if not wakes.get(timeout=0.2 if is_asked else _wait(due)):
+            if not wakes.get(timeout=0.2 if is_asked else _wait(due, pause)):
                 return
             is_asked = True
         if time.time() >= due:
             due, is_asked = _next_reload(interval), True
         if not (catalog.is_settled and wakes.empty()):
             continue
-        if is_asked or any(_awaits_store(entry.trouble) for entry in catalog.entries.values()):
+        codes = {e.trouble.code for e in catalog.entries.values() if e.trouble and e.may_recover}
+        if is_asked or (codes and time.monotonic() >= retry_at):
             _reload(catalog, only_failed=not is_asked)
-            is_asked = False
+            # Asking a store costs little, but filling the cache only to fail again costs much.
+            longest = _TICK_SECONDS if "store_unavailable" in codes else _MAX_RETRY_SECONDS
+            pause = min(2 * pause, longest) if codes else 1.0
+            is_asked, retry_at = False, time.monotonic() + pause
 
 
 def _next_reload(interval: float | None) -> float:
@@ -68,12 +74,8 @@ def _next_reload(interval: float | None) -> float:
     return (time.time() // interval + 1) * interval if interval else float("inf")
 
 
-def _wait(due: float) -> float:
-    return max(0, min(_TICK_SECONDS, due - time.time()))
-
-
-def _awaits_store(trouble: ShardserveError | None) -> bool:
-    return trouble is not None and trouble.code == "store_unavailable"
+def _wait(due: float, pause: float) -> float:
+    return max(0, min(_TICK_SECONDS, pause, due - time.time()))
 
 
 def _reload(catalog: Catalog, only_failed: bool) -> None:
