@@ -1,6 +1,7 @@
 """A dataset's standing in the catalog."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from shardserve_client.errors import ShardserveError
@@ -25,7 +26,7 @@ class Entry:
     def name(self) -> str:
         return self.found.name
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(shard.size for shard in self.found.shards)
 

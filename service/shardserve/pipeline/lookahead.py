@@ -20,7 +20,8 @@ from shardserve.catalog.objects import in_background
 from shardserve_client.columns import offsets_of
 from shardserve_client.errors import RequestError, ShardserveError
 
-from .shuffles import WINDOW_BLOCKS, Shuffle
+from .readahead import with_readahead
+from .shuffles import WINDOW_BLOCKS, Shuffle, window_span
 from .views.mix import Epochs
 from .views.selection import Numbers
 
@@ -39,11 +40,11 @@ _lock = threading.Lock()
 
 
 def with_lookahead(view: Epochs, shuffle: Shuffle) -> Epochs:
-    """The view itself if its data is local or fits. An order that would thrash is refused."""
+    """The view, fetching ahead if its data does not fit. An order that would thrash is refused."""
     snapshots = view.table.snapshots
     remote = {s.reader.fetcher: s.name for s in snapshots if s.reader.fetcher}
     if not (size := sum(fetcher.size for fetcher in remote)):
-        return view
+        return with_readahead(view, shuffle)
     cache = next(iter(remote)).cache
     if size <= (room := cache.room(size)):
         return view
@@ -84,7 +85,7 @@ def with_lookahead(view: Epochs, shuffle: Shuffle) -> Epochs:
         span = max(1, int(min(_UNSHUFFLED_BYTES, room / 4) / record))
         return _Lookahead(view, span, check_reach, fetches_next=2 * largest < room)
 
-    span = _window_span(view.count, shuffle.block_size)
+    span = window_span(view.count, shuffle.block_size)
     window = span * record + -(-span // shuffle.block_size) * PAGE_BYTES
     if (needed := window * _ROOM_FOR_ONE) <= room:
         return _Lookahead(view, span, check_reach, fetches_next=window * _ROOM_FOR_TWO <= room)
@@ -95,13 +96,6 @@ def with_lookahead(view: Epochs, shuffle: Shuffle) -> Epochs:
     raise refuse(
         f"With block_size={shuffle.block_size}, a window of", needed, f"{smaller} --cache-size."
     )
-
-
-def _window_span(count: int, block_size: int) -> int:
-    """The positions in each window of the block shuffle."""
-    blocks = max(1, -(-count // block_size))
-    windows = -(-blocks // WINDOW_BLOCKS)
-    return min(max(1, count), -(-blocks // windows) * block_size)
 
 
 class _Lookahead:
