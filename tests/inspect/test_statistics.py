@@ -238,7 +238,7 @@ def test_one_large_record_shortens_only_its_own_run(tmp_path, monkeypatch):
 def test_the_cache(tmp_path, monkeypatch):
     shard, cache = write_shard(tmp_path / "a.tfrecord", [{"x": 0.1}, {"x": 2.0}]), tmp_path / "c"
     first = statistics_of(shard, cache_dir=cache)
-    (saved,) = cache.glob("statistics-v1/*.json")
+    (saved,) = cache.glob("statistics-v*/*.json")
     with monkeypatch.context() as patch:
         patch.delattr(store, "compute_statistics")
         assert statistics_of(shard, cache_dir=cache) == first

@@ -19,7 +19,7 @@ from shardserve_client.errors import UnavailableError
 from .compute import Digester, compute_statistics
 from .report import Statistics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _DATASETS_AT_ONCE = 2
 _MAX_THREADS = 4
@@ -89,7 +89,9 @@ class StatisticsStore:
 
         path = self._path(computation)
         with contextlib.suppress(OSError, ValueError):
-            return Statistics.model_validate_json(path.read_bytes())
+            checksum, document = path.read_bytes().split(b"\n", 1)
+            if checksum == _checksum(document):
+                return Statistics.model_validate_json(document)
         threads = min(self._catalog.settings.threads, _MAX_THREADS)
         statistics = compute_statistics(
             computation.snapshot, computation.siblings, threads, on_progress, self._digester
@@ -115,4 +117,10 @@ class StatisticsStore:
         with cache.writing(), contextlib.suppress(Timeout):  # Another process is saving the same.
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock"), timeout=0), cache.create(path) as file:
-                file.write(statistics.model_dump_json().encode())
+                document = statistics.model_dump_json().encode()
+                file.write(_checksum(document) + b"\n" + document)
+
+
+def _checksum(document: bytes) -> bytes:
+    """A file's first line. Without it, a flipped digit would be served as true."""
+    return hashlib.sha256(document).hexdigest().encode()
