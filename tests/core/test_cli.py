@@ -117,7 +117,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 def test_the_demo_reads_an_epoch_and_keeps_serving(tmp_path):
     with Server("--cache-dir", tmp_path, program=command("demo")) as server:
         wait_until(lambda: "records/s" in server.log)
-        assert "Read an epoch of 50,000" in server.log
+        assert "Read an epoch of 50,000" in server.log and "Skipped" not in server.log
         assert ss.Client(server.url).dataset("shapes")[49_999]["id"] == 49_999
 
 

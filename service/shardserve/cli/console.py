@@ -14,6 +14,7 @@ from rich.table import Table
 from shardserve.catalog.catalog import Catalog, Entry
 from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot, describe_damage
+from shardserve.formats import sidecar
 
 _SHOWN = 10
 _LEVELS = {"Error": logging.ERROR, "Warning": logging.WARNING}
@@ -82,10 +83,12 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
 
 
 def say_skipped(catalog: Catalog) -> None:
-    for skipped in catalog.skipped[:_SHOWN]:
+    """Our own sidecar is no shard, but it is read."""
+    files = [skipped for skipped in catalog.skipped if not skipped.file.endswith(sidecar.NAME)]
+    for skipped in files[:_SHOWN]:
         say(f"Skipped {skipped.file}: {skipped.reason}.")
-    if len(catalog.skipped) > _SHOWN:
-        say(f"Skipped {len(catalog.skipped) - _SHOWN:,} more; `shardserve ls --json` lists them.")
+    if len(files) > _SHOWN:
+        say(f"Skipped {len(files) - _SHOWN:,} more; `shardserve ls --json` lists them.")
 
 
 def say_troubles(entry: Entry, has_listed_damage: bool = False) -> None:

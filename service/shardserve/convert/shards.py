@@ -103,8 +103,7 @@ class ShardSet:
             self._later(self._files[-1].write, data)
             records = records[count:]
 
-    def finish(self) -> list[str]:
-        """The files' names."""
+    def finish(self) -> None:
         while len(self._files) < (self._sharding.count or 1):
             self._next_file()
         self._later(self._files[-1].finish)
@@ -112,10 +111,8 @@ class ShardSet:
             job.result()
         self._thread.shutdown()
         suffix, count = _SUFFIXES[self._sharding.compression], len(self._files)
-        names = [shard_name(self._name, number, count, suffix) for number in range(count)]
-        for file, name in zip(self._files, names, strict=True):
-            file.path.rename(self._folder / name)
-        return names
+        for number, file in enumerate(self._files):
+            file.path.rename(self._folder / shard_name(self._name, number, count, suffix))
 
     def abandon(self) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from shardserve_client.adapting import PER_FEATURE
 from shardserve_client.batch import Batch
 from shardserve_client.errors import RequestError
 from shardserve_client.schedule import Step
@@ -51,7 +52,7 @@ def columns_of(batch: Batch) -> dict[str, Any]:
     extras = {":index": batch.indices}
     if batch.sources is not None:
         extras[":source"] = batch.sources
-    for part in ("lengths", "present", "transforms", "segment_ids", "positions"):
+    for part in PER_FEATURE:
         extras |= {f"{name}:{part}": values for name, values in getattr(batch, part).items()}
     for name in extras.keys() & batch.keys():
         raise RequestError(f"The column {name!r} is taken; give that feature another name.")
