@@ -21,6 +21,7 @@ _VARIABLES = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}
 SCHEMES = tuple(_VARIABLES)
 
 _ENDPOINT = re.compile(r"(AWS|AZURE)_\w*ENDPOINT(_URL(_S3)?)?|GOOGLE_BASE_URL")
+_HOPELESS = re.compile("redirect|InvalidPath|non-partial response")
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "15s", "timeout": "10m"}
 _OUTAGE_FORGOTTEN_SECONDS = 30
 
@@ -42,6 +43,7 @@ class Bucket:
         self._store = _connect(url, self._scheme)
         self._outage: tuple[float, float, str] | None = None  # First and last failure, and why.
         self._probing = threading.Lock()
+        self._has_answered = False
 
     def list(self, folder: str) -> tuple[list[str], list[dict[str, Any]]]:
         """The folders and objects directly in a folder, from every page of the listing."""
@@ -50,11 +52,22 @@ class Bucket:
         )
         return found["common_prefixes"], found["objects"]
 
-    def read(self, key: str, etag: str | None, start: int, stop: int, patience: Patience) -> bytes:
-        options = {"range": (start, stop), **({"if_match": etag} if etag else {})}
-        return self._try(
-            "read", key, lambda: bytes(self._store.get(key, options=options).bytes()), patience
-        )
+    def read(
+        self, key: str, etag: str | None, size: int, span: tuple[int, int], patience: Patience
+    ) -> bytes:
+        """obstore checks neither that the store heeded the condition, nor the body's length."""
+        options = {"range": span, **({"if_match": etag} if etag else {})}
+
+        def request() -> bytes:
+            answer = self._store.get(key, options=options)
+            given = answer.meta["e_tag"]
+            if answer.meta["size"] != size or (etag and given and _bare(given) != _bare(etag)):
+                raise DataError(f"{self.url}/{key} has changed since it was listed.", "changed")
+            if len(data := bytes(answer.bytes())) != span[1] - span[0]:
+                raise OSError(f"it sent {len(data):,} of {span[1] - span[0]:,} bytes")
+            return data
+
+        return self._try("read", key, request, patience)
 
     def write(self, key: str, data: bytes) -> None:
         self._try("write", key, lambda: self._store.put(key, data), Patience())
@@ -63,7 +76,7 @@ class Bucket:
         from obstore.exceptions import BaseError
 
         _refuse_after_fork()
-        pause = 0.05
+        pause, deadline = 0.05, time.monotonic() + patience.seconds
         while True:
             with contextlib.ExitStack() as stack:
                 if outage := self._outage_beyond(patience):
@@ -78,13 +91,14 @@ class Bucket:
                         raise refusal from None
                     reason = _reason(error)
                 else:
-                    self._outage = None
+                    self._outage, self._has_answered = None, True
                     return result
             now, known = time.monotonic(), self._outage
             goes_on = known and now - known[1] < _OUTAGE_FORGOTTEN_SECONDS
             self._outage = (known[0] if known and goes_on else now, now, reason)
             pause = min(2 * pause, 2)
-            is_over = self._outage_beyond(patience)
+            # Other requests may be succeeding, and each of those ends the outage.
+            is_over = now >= deadline or self._outage_beyond(patience)
             if is_over or patience.cancelled.wait(pause * random.SystemRandom().uniform(0.5, 1)):
                 raise self._unavailable(verb, key, reason)
 
@@ -109,6 +123,8 @@ class Bucket:
         if status in (408, 429) or status >= 500 or "<Code>RequestTimeout<" in text:
             return None
         if re.search(r"/latest/api/token|computeMetadata|identity/oauth2/token", text):
+            if self._has_answered:  # There were credentials, and this was their renewal.
+                return None
             return DataError(f"No credentials were found for {self.url}. {hint}", "store_refused")
         if status == 404 and (verb != "read" or "NoSuchBucket" in text):
             return DataError(f"The bucket {self.url} does not exist.", "no_bucket")
@@ -119,7 +135,7 @@ class Bucket:
                 f"The credentials were refused when trying to {verb} {url} ({reason}). {hint}",
                 "store_refused",
             )
-        if status or isinstance(error, ValueError) or re.search("redirect|InvalidPath", text):
+        if status or isinstance(error, ValueError) or _HOPELESS.search(text):
             return DataError(f"Cannot {verb} {url}: {reason}. {hint}", "store_refused")
         return None
 
@@ -185,6 +201,11 @@ def _refuse_after_fork() -> None:
             "An object store cannot be read in a forked process. Start workers with "
             'multiprocessing_context="spawn", or read through `shardserve serve`.'
         )
+
+
+def _bare(etag: str) -> str:
+    """Listings and headers quote it differently."""
+    return etag.removeprefix("W/").strip('"')
 
 
 def _reason(error: Exception) -> str:

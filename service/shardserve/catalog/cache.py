@@ -94,6 +94,15 @@ _slots_in_use: WeakSet[Slot] = WeakSet()
 _lock = threading.Lock()
 
 
+def _unlock() -> None:
+    """A forked reader may have to repair the cache, and the lock's holder is not forked."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
+
 class Cache:
     def __init__(self, folder: Path, budget: int) -> None:
         self.folder = folder

@@ -197,9 +197,10 @@ class Indexer:
             self.cache.clear(slot)
         with self.cache.create_index(slot, lambda: summary.digest) as out:
             summary, tally = self._read_through(slot, out)
-            if summary.damage_count and not self.file.remote:  # An object has had its second try.
+            if summary.damage_count:
                 # The verdict is kept, so one bad read must not be able to give it.
-                _forget_pages(self.file.path)
+                if not self.file.remote:
+                    _forget_pages(self.file.path)
                 summary, tally = self._read_through(slot, out)
         return summary, tally
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import BinaryIO, TypeVar, cast
 
-from shardserve_client.errors import DataError, RequestError
+from shardserve_client.errors import RequestError
 
 from .buckets import SCHEMES, Patience, bucket_at
 from .cache import digest
@@ -58,21 +58,20 @@ class StoredObject:
     key: str
     size: int
     etag: str | None
+    modified: str = ""
+    """Stands for the version in a store that gives no ETag."""
 
     def __str__(self) -> str:
         return f"{self.bucket}/{self.key}"
 
     @property
     def stamp(self) -> str:
-        return digest(f"{self.size}:{self.etag}".encode())
+        return digest(f"{self.size}:{self.etag or self.modified}".encode())
 
     def read(self, start: int, stop: int, patience: Patience) -> bytes:
         if (stop := min(stop, self.size)) <= start:
             return b""
-        data = bucket_at(self.bucket).read(self.key, self.etag, start, stop, patience)
-        if len(data) != stop - start:
-            raise DataError(f"{self} has changed since it was listed.", "changed")
-        return data
+        return bucket_at(self.bucket).read(self.key, self.etag, self.size, (start, stop), patience)
 
     def open(self, patience: Patience, in_full: bool = False) -> BinaryIO:
         """With `in_full`, requests are large and run ahead of the reader."""

@@ -139,7 +139,13 @@ class BucketTree(Tree):
             prefix = "/".join(folder.relative_to(self.root).parts)
             subfolders, found = bucket_at(self._url).list(prefix)
             objects = {
-                Path(o["path"]).name: StoredObject(self._url, o["path"], o["size"], o["e_tag"])
+                Path(o["path"]).name: StoredObject(
+                    self._url,
+                    o["path"],
+                    o["size"],
+                    o["e_tag"],
+                    "" if o["e_tag"] else str(o["last_modified"]),
+                )
                 for o in found
                 # Consoles mark a folder with an empty object of its name.
                 if o["path"] != prefix and (o["size"] or o["path"] not in subfolders)
