@@ -210,6 +210,7 @@ class ColumnReader:
             if not isinstance(result, int):
                 return result
             if not (fetcher and fetcher.fetch(indices)) and result == suspect:
+                self._refuse_beyond_limit(reader.size_of(indices), len(indices))
                 # The reference words the error. If it finds none, the maps were of bad files.
                 self.read_with_protobuf(indices[result : result + 1])
                 reader.remap(handle)

@@ -74,21 +74,26 @@ static bool file_read(const File *file, uint64_t offset, size_t size, void *out)
     return is_mapped(file, offset, size) && copy_guarded(out, file->map + offset, size);
 }
 
-void file_open(File *file, char *path, long max_maps) {
-    *file = (File){.path = path};
-    int descriptor = maps_in_use < max_maps ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+static void map_if_allowed(File *file) {
+    if (maps_in_use >= file->max_maps || !atomic_exchange(&file->max_maps, 0)) return;
+    int descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return;
     struct stat status;
     if (!fstat(descriptor, &status) && status.st_size > 0) {
         void *map = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
         if (map != MAP_FAILED) {
-            file->map = map;
             file->size = (size_t)status.st_size;
             madvise(map, file->size, MADV_RANDOM); /* Read-ahead would fetch mostly strangers. */
+            file->map = map;
             maps_in_use++;
         }
     }
     close(descriptor);
+}
+
+void file_open(File *file, char *path, long max_maps) {
+    *file = (File){.path = path, .max_maps = max_maps};
+    map_if_allowed(file);
 }
 
 static void file_close(File *file) {
@@ -113,7 +118,11 @@ bool shards_locate(const Shards *shards, int64_t number, Place *place) {
     size_t first = 0;
     for (size_t count = shards->count; count > 1; count -= count / 2)
         first += shards->starts[first + count / 2] <= number ? count / 2 : 0;
-    place->shard = &shards->shards[first];
+    Shard *shard = &shards->shards[first];
+    /* A dataset that has been opened anew gains the maps that its predecessor gives up. */
+    if (UNLIKELY(!shard->index.map)) map_if_allowed(&shard->index);
+    if (UNLIKELY(!shard->data.map)) map_if_allowed(&shard->data);
+    place->shard = shard;
     uint64_t own = (uint64_t)(number - shards->starts[first]);
     if (!file_read(&place->shard->index, own * sizeof(IndexEntry), sizeof(IndexEntry), &place->entry))
         return false;

@@ -6,11 +6,12 @@
 
 #include "base.h"
 
-/* Without a map, as when the process has too many, each read opens the file anew. */
+/* Without a map, while the process has too many, each read opens the file anew. */
 typedef struct {
     char *path;
-    const uint8_t *map;
+    const uint8_t *_Atomic map; /* Set once, after `size`. */
     size_t size;
+    atomic_long max_maps; /* Zero once a thread has taken on mapping the file. */
 } File;
 
 typedef struct {
@@ -29,7 +30,8 @@ typedef struct {
     IndexEntry entry;
 } Place;
 
-/* Map the file if fewer than `max_maps` are mapped, holding no descriptor. Takes `path`. */
+/* Map the file, holding no descriptor: now, or at a later read when fewer than `max_maps` are
+ * mapped. Takes `path`. */
 void file_open(File *file, char *path, long max_maps);
 
 /* Turn the signal that a shortened file raises into a failed read. */

@@ -1,0 +1,225 @@
+"""What must not grow, judged by counts of lines, maps and pages rather than by the clock."""
+
+import gc
+import os
+import resource
+import sys
+import threading
+import tracemalloc
+from bisect import bisect_left
+from pathlib import Path
+
+import numpy as np
+import pytest
+from crc32c import crc32c
+
+import shardserve_client as ss
+from shardserve.catalog import reader
+from shardserve.catalog.cache import Cache
+from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.discovery import discover
+from shardserve.catalog.indexer import Indexer
+from shardserve.pipeline.job import Job
+from shardserve.pipeline.plan import Plan, View
+from shardserve.pipeline.shuffles import Shuffle, window_span
+from shardserve.settings import load_settings
+from shardserve_client.columns import Layout
+from shardserve_client.wire import INDICES, mask
+from support import field, framed, header, ids, numbered, varint, write_file, write_shard
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own counters")
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(*event):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    gc.disable()  # Other tests' finalisers would be counted.
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        gc.enable()
+        sys.settrace(before)
+    return count
+
+
+def write_shards(folder, count):
+    for number in range(count):
+        write_shard(folder / f"{number}.tfrecord", [{"id": number}])
+    return folder
+
+
+def snapshot_of(path):
+    with Catalog(load_settings(paths=[f"data={path}"])) as catalog:
+        catalog.wait()
+        return catalog.snapshot("data")
+
+
+def first_frame(snapshot, **order):
+    job = Job(snapshot, Plan(view=View(dataset="data"), features=["id"], **order))
+    return job.build(next(job.steps()))
+
+
+def maps_under(folder):
+    return Path("/proc/self/maps").read_text().count(f"{folder}/")
+
+
+def drop_pages(path):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def usage():
+    return resource.getrusage(resource.RUSAGE_SELF)
+
+
+def test_each_shard_costs_the_same_to_discover_and_index(tmp_path):
+    def lines_a_shard(count):
+        folder = write_shards(tmp_path / str(count), count)
+        cache, cancelled = Cache(tmp_path / f"cache{count}", 1 << 20), threading.Event()
+
+        def index():
+            files = discover([str(folder)]).datasets[0].shards
+            return [Indexer(file, cache, cancelled, lambda done: None).run() for file in files]
+
+        return lines_run(index) / count
+
+    lines_a_shard(1)  # Imports and patterns.
+    assert lines_a_shard(200) < 1.1 * lines_a_shard(20)
+
+
+def test_a_first_batch_costs_the_same_however_many_shards_there_are(tmp_path):
+    def lines(count):
+        snapshot = snapshot_of(write_shards(tmp_path / str(count), count))
+        first_frame(snapshot)
+        return lines_run(lambda: first_frame(snapshot, batch_size=4))
+
+    assert lines(100) < lines(4) + 50
+
+
+def test_shards_are_mapped_once_another_reader_has_given_up_its_maps(tmp_path, monkeypatch):
+    folder = write_shards(tmp_path / "data", 8)
+    other = snapshot_of(write_shards(tmp_path / "other", 8))
+    snapshot = snapshot_of(folder)
+
+    def maps_with(limit):
+        monkeypatch.setattr(reader, "_max_maps", lambda: limit)
+        snapshot.reader.handle = None
+        snapshot.reader.remap(None)
+        return maps_under(folder)
+
+    gc.collect()
+    # The least limit that lets a file in stands just above what the process has mapped.
+    maps_with(bisect_left(range(1 << 16), 1, key=maps_with))
+    assert maps_under(folder) < 8
+    other.reader.handle = None
+    frame = first_frame(snapshot, batch_size=8)
+    assert frame.tensors["id"].tolist() == frame.tensors[INDICES].tolist()
+    assert maps_under(folder) == 8
+
+
+def test_a_batch_past_the_limit_is_refused_without_reading_or_mapping(
+    dataset_of, parser, monkeypatch
+):
+    records = [{"id": 1, "data": bytes(100)}] * 5000
+    dataset, size = dataset_of(records), len(framed(records[:1]))
+    monkeypatch.setattr(reader, "MAX_BATCH_BYTES", 1000 * size)
+    reads, read_at = [], reader._read_at
+    monkeypatch.setattr(reader, "_read_at", lambda *where: reads.append(where) or read_at(*where))
+    monkeypatch.setattr(reader.Reader, "remap", lambda *_: pytest.fail("the maps were sound"))
+    message = f"of 5,000 would take {5000 * size:,} bytes; .* About 1,000 of these records fit"
+    with pytest.raises(ss.RequestError, match=message):
+        next(dataset.batches(5000))
+    assert len(reads) < 10
+    assert ids(dataset, batch_size=1000) == [1] * 5000
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    """Skips where files have no disk behind them, or reading it is not counted."""
+    probe = write_file(tmp_path / "probe", bytes(1 << 16))
+    drop_pages(probe)
+    before = usage().ru_inblock
+    probe.read_bytes()
+    if usage().ru_inblock == before:
+        pytest.skip("the temporary folder's pages cannot be dropped")
+    return tmp_path
+
+
+def test_a_large_cold_record_is_not_faulted_in_page_by_page(on_disk):
+    shard = write_shard(on_disk / "data.tfrecord", [{"id": 0}, {"id": 1, "data": bytes(24 << 20)}])
+    snapshot = snapshot_of(shard)
+    for _ in range(8):  # Warm reads, after which the reader expects no waiting.
+        first_frame(snapshot, batch_size=1, shuffle=False)
+    drop_pages(shard)
+    before = usage()
+    frame = first_frame(snapshot, batch_size=1, shuffle=False, position=1)
+    assert frame.tensors["id"].tolist() == [1]
+    assert (usage().ru_inblock - before.ru_inblock) * 512 > 16 << 20
+    assert usage().ru_majflt - before.ru_majflt < 600  # Of 6,144 pages.
+
+
+def test_a_cold_block_shuffle_asks_for_its_window_and_no_more(on_disk, monkeypatch):
+    count, order = 4096, {"shuffle": "blocks", "block_size": 8, "batch_size": 16}
+    records = [{"id": 1000 + number, "data": bytes(1000)} for number in range(count)]
+    shard, size = write_shard(on_disk / "data.tfrecord", records), len(framed(records[:1]))
+    job = Job(snapshot_of(shard), Plan(view=View(dataset="data"), features=["id"], **order))
+    drop_pages(shard)
+    asked = []
+
+    def note(_, start, length, advice):
+        asked.extend(range(start // size, (start + length) // size))
+
+    monkeypatch.setattr(os, "posix_fadvise", note)
+    span = window_span(count, 8)
+    frames = [job.build(step) for step in job.steps() if step.start.position < span]
+    window = Shuffle("blocks", 0, 8).apply(np.arange(span), count, 0)
+    assert np.array_equal(np.concatenate([f.tensors["id"] for f in frames]), 1000 + window)
+    assert len(asked) == len(set(asked)) > 0.99 * span
+    assert set(asked) <= set(window.tolist())
+
+
+@pytest.mark.slow
+def test_records_beyond_four_gibibytes_in_one_shard(tmp_path):
+    """The bulk is an unknown field of zeros, which is a hole in the file."""
+    hole = 32 << 20
+    zeros, fillers = bytes(hole), (1 << 32) // hole
+    start = field(1, b"") + varint(15 << 3 | 2) + varint(hole)
+    checksum = mask(crc32c(zeros, crc32c(start))).to_bytes(4, "little")
+    shard = tmp_path / "data.tfrecord"
+    with shard.open("wb") as file:
+        for _ in range(fillers):
+            file.write(header(len(start) + hole) + start)
+            file.seek(hole, os.SEEK_CUR)
+            file.write(checksum)
+        beyond = file.tell()
+        file.write(framed(numbered(300)))
+    snapshot = snapshot_of(shard)
+    assert snapshot.reader.place(fillers).offset == beyond > 1 << 32
+    assert snapshot.reader.record(fillers + 299) == framed([{"id": 299}])[12:-4]
+    columns = snapshot.columns([Layout("id", "int64", 1)])
+    for read in (columns.read_natively, columns.read_with_protobuf):
+        assert read(fillers + np.arange(300))[0].values.tolist() == list(range(300))
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_records_of_a_shard(tmp_path):
+    def peak(thousands):
+        shard = write_file(tmp_path / f"{thousands}.tfrecord", framed(numbered(1000)) * thousands)
+        tracemalloc.start()
+        try:
+            for _ in range(2):  # From an empty cache, and from a full one.
+                frame = first_frame(snapshot_of(shard), batch_size=1000)
+            assert np.array_equal(frame.tensors["id"], frame.tensors[INDICES] % 1000)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(2000) < peak(200) + (1 << 20)
