@@ -6,12 +6,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from harness import Options, measure, print_table
 
 WORKLOADS = ("clicks", "tokens", "wide", "cifar", "jpeg", "video")
+
+_TRIAL_RECORDS = 4000
+_HOPELESS = 10
+"""A way to count that is so many times slower than another in a trial is not run in full."""
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -33,14 +38,20 @@ def time_tensorflow(folder: Path) -> dict[str, float]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
 
-    files, times = sorted(map(str, folder.iterdir())), []
-    for readers in (None, tf.data.AUTOTUNE):
+    files = sorted(map(str, folder.iterdir()))
+
+    def seconds(readers: int | None, in_batches: bool, limit: int | None = None) -> float:
         records = tf.data.TFRecordDataset(files, buffer_size=1 << 20, num_parallel_reads=readers)
-        for counts in (records.map(lambda _: 1), records.batch(1000).map(tf.size)):
-            count = tf.function(lambda counts=counts: counts.reduce(0, tf.add))
-            count()
-            times.append(timed(count))
-    return {"count": min(times)}
+        records = records.take(limit) if limit else records
+        counts = records.batch(1000).map(tf.size) if in_batches else records.map(lambda _: 1)
+        count = tf.function(lambda: counts.reduce(0, tf.add))
+        count()
+        return timed(count)
+
+    ways = product((None, tf.data.AUTOTUNE), (False, True))
+    trials = {way: seconds(*way, _TRIAL_RECORDS) for way in ways}
+    hopeful = [way for way, trial in trials.items() if trial < _HOPELESS * min(trials.values())]
+    return {"count": min(seconds(*way) for way in hopeful)}
 
 
 def compare(name: str, options: Options) -> list[str]:

@@ -71,7 +71,7 @@ class Reader:
         self, shards: Sequence[Shard], repair: Callable[[Shard], None], cache: Cache
     ) -> None:
         self._shards = shards
-        self._repair = repair
+        self.repair = repair
         self._starts = [0, *accumulate(shard.summary.records for shard in shards)]
         self.last_read = time.monotonic()
         is_remote = any(shard.file.remote for shard in shards)
@@ -171,7 +171,7 @@ class Reader:
             raise DataError(message, "changed") from None
         if changed:
             raise DataError(f"{where}: the file has changed since it was indexed.", "changed")
-        self._repair(shard)
+        self.repair(shard)
         if (found := read()) is not None:
             return found
         raise UnavailableError(
