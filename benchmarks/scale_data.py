@@ -84,5 +84,5 @@ SHAPES = (
     Shape("many_shards", 1_000_000, batch_size=1000, shard_records=50),
     Shape("tiny_records", 20_000_000, batch_size=1000, shard_records=250_000),
     Shape("large_shard", 70_000, batch_size=32, shard_records=70_000, data_bytes=1 << 16),
-    Shape("large_records", 30, batch_size=1, shard_records=3, data_bytes=100_000_000),
+    Shape("large_records", 30, batch_size=1, shard_records=1, data_bytes=100_000_000),
 )
