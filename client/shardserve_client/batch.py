@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import wire
-from .errors import DataError, RowError
+from .errors import DataError, RequestError, RowError
 from .schema import Schema
 from .specs import Output, Spec, bind
 
@@ -100,6 +100,9 @@ class BatchBuilder:
                     outputs[name] = binding.finish(outputs[name], outputs)
         except RowError as error:
             raise DataError(self._explain(name, error, frame), "bad_feature") from None
+        except MemoryError as error:
+            message = f"There is not enough memory for a batch of {name!r}. {error}"
+            raise RequestError(message, "batch_too_large") from None
         return outputs
 
     def _explain(self, name: str, error: RowError, frame: wire.Frame) -> str:

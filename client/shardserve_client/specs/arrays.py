@@ -13,7 +13,7 @@ from ..errors import RequestError
 from ..ragged import Ragged
 from ..schema import Schema, find_feature
 from . import decoded
-from .base import Binding, Output, Spec, as_tuple
+from .base import Binding, Output, Spec, as_tuple, require_possible
 from .numbers import numeric_dtype
 
 
@@ -36,6 +36,7 @@ class Tensor(decoded.Decoded):
         if self.shape is not None:
             sizes = (-1 if size is None else size for size in as_tuple(self.shape))
             self._set(shape=tuple(whole_number("Each size in shape", n, -1) for n in sizes))
+            require_possible(self.shape)
         if self.stored_dtype in (bytes, "bytes"):
             self._set(stored_dtype="bytes")
         elif self.stored_dtype is not None:

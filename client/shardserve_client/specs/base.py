@@ -1,5 +1,6 @@
 """What all specs share: their options, their JSON form, and binding to a schema."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +13,10 @@ from ..errors import RequestError, RowError, unknown_name
 from ..lossless import from_tagged, to_tagged
 from ..ragged import Ragged
 from ..schema import Schema
+
+_MAX_AXES = 60
+_MAX_VALUES = 1 << 40
+"""So that NumPy can still describe a batch of them."""
 
 
 class Output(NamedTuple):
@@ -101,7 +106,18 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def as_shape(value: Any) -> tuple[int, ...]:
-    return tuple(whole_number("Each size in shape", size, 1) for size in as_tuple(value))
+    shape = tuple(whole_number("Each size in shape", size, 1) for size in as_tuple(value))
+    require_possible(shape)
+    return shape
+
+
+def require_possible(shape: Sequence[Any]) -> None:
+    """Sizes that are not known yet count as 1."""
+    sizes = (max(size, 1) for size in shape if isinstance(size, int))
+    if len(shape) > _MAX_AXES or math.prod(sizes) > _MAX_VALUES:
+        raise RequestError(
+            f"A shape may have {_MAX_AXES} axes and {_MAX_VALUES:,} values, unlike {shape!r:.200}."
+        )
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _default_float(stored: np.dtype[Any]) -> np.dtype[Any]:
 def numeric_dtype(name: str, value: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError, OverflowError):  # NumPy parses some as Python.
         dtype = np.dtype(object)
     if dtype.kind not in "biufc" and dtype.name != "bfloat16":
         raise RequestError(f"{name} must be a numeric NumPy type, not {value!r}.")

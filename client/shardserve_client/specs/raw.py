@@ -13,11 +13,12 @@ from ..arguments import one_of, whole_number
 from ..columns import Array, Column, Layout, offsets_of, packed_bytes
 from ..errors import RequestError
 from ..schema import Feature, Schema, find_feature
-from .base import Binding, Output, as_tuple
+from .base import Binding, Output, as_tuple, require_possible
 from .decoded import Decoded, Faults, arrange, default_item, owners, values_layout
 from .numbers import numeric_dtype
 
 MAX_INFLATED_BYTES = 1 << 30
+MAX_INFLATED_BATCH_BYTES = 2 << 30
 
 Shape = tuple[int, ...]
 
@@ -34,6 +35,7 @@ def as_named_shape(value: Any) -> tuple[int | str, ...]:
     )
     if shape.count(-1) > 1 or 0 in shape:
         raise RequestError(f"A shape may have one -1 and no 0, so {shape} will not do.")
+    require_possible(shape)
     return shape
 
 
@@ -166,7 +168,8 @@ class Raw(Decoded):
 
     def _view_one(self, data: Array, shape: Shape | None) -> Array:
         if self.compression:
-            data = _inflate(data)
+            is_known = shape is not None and -1 not in shape
+            data = _inflate(data, self._size(shape or ()) if is_known else MAX_INFLATED_BYTES)
         resolved = resolve(shape, np.dtype(self.stored_dtype), len(data))
         try:
             return self._view(data, 1, resolved)[0, ...]
@@ -177,16 +180,27 @@ class Raw(Decoded):
         self, data: Array, sizes: Array, shapes: Sequence[Shape | None], fixed: Shape | None
     ) -> tuple[Array, Faults]:
         blank_shape = (0,) * len(self.transpose or self.shape) if fixed is None else fixed
-        blank = self._view(np.zeros(self._size(blank_shape), np.uint8), 1, blank_shape)[0, ...]
-        items = np.empty(len(sizes), object)
-        if fixed is not None:
-            items = np.empty((len(sizes), *blank.shape), blank.dtype)
-        faults = {}
+        if fixed is not None and self.transpose:
+            blank_shape = tuple(fixed[axis] for axis in self.transpose)
+        dtype = np.dtype(self.stored_dtype).newbyteorder("=")
+        # Zeros take no memory until they are written to, which a vast, wrong shape never is.
+        items = np.zeros((len(sizes), *blank_shape), dtype)
+        if fixed is None:
+            items = np.empty(len(sizes), object)
+            items.fill(np.zeros(blank_shape, dtype))
+        faults, total = {}, 0
         for place, (start, stop) in enumerate(pairwise(offsets_of(sizes).tolist())):
             try:
-                items[place] = self._view_one(data[start:stop], shapes[place])
+                item = self._view_one(data[start:stop], shapes[place])
             except Misfit as misfit:
-                items[place], faults[place] = blank, str(misfit)
+                faults[place] = str(misfit)
+                continue
+            if self.compression and (total := total + item.nbytes) > MAX_INFLATED_BATCH_BYTES:
+                raise RequestError(
+                    f"A batch inflates to over {MAX_INFLATED_BATCH_BYTES:,} bytes, the limit.",
+                    "batch_too_large",
+                )
+            items[place] = item
         return items, faults
 
     def _default_item(self, key: str, shape: Shape | None) -> Array | None:
@@ -203,12 +217,13 @@ class Raw(Decoded):
         return default_item(default, np.dtype(self.stored_dtype).newbyteorder("="), shape, key)
 
 
-def _inflate(data: Array) -> Array:
-    stream = zlib.decompressobj()
+def _inflate(data: Array, expected: int) -> Array:
+    """Goes somewhat past what is expected, so that an error can mostly give the true size."""
+    stream, most = zlib.decompressobj(), min(2 * expected + (1 << 20), MAX_INFLATED_BYTES)
     try:
-        inflated = stream.decompress(data.data, MAX_INFLATED_BYTES)
+        inflated = stream.decompress(data.data, most)
     except zlib.error as error:
         raise Misfit(f"is not zlib data ({error})") from None
     if not stream.eof:
-        raise Misfit(f"is zlib data that is cut short, or exceeds {MAX_INFLATED_BYTES:,} bytes")
+        raise Misfit(f"is zlib data that is cut short, or exceeds {most:,} bytes")
     return np.frombuffer(inflated, np.uint8)

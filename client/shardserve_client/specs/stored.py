@@ -13,7 +13,7 @@ from ..errors import RequestError, RowError
 from ..ragged import Ragged
 from ..schema import Feature, Schema, ValueType, find_feature
 from . import rows
-from .base import Binding, Output, Spec, as_shape, as_tuple, frozen
+from .base import Binding, Output, Spec, as_shape, as_tuple, frozen, require_possible
 from .numbers import Numeric
 
 
@@ -119,6 +119,7 @@ class Padded(Numeric):
         one_of("flatten", self.flatten, False, True)
         length = None if self.length is None else whole_number("length", self.length, 1)
         self._set(length=length, shape=as_shape(self.shape), fill=frozen(self.fill))
+        require_possible((length, *self.shape))
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         feature = find_feature(schema, key)
