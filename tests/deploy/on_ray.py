@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -230,6 +231,14 @@ def test_ray_serve_gives_the_same_batches_and_scales(tmp_path):
     batches = f"{url}/v1/datasets/wide/batches?batch_size=100"
     ids = httpx.get(f"{batches}&features=id", headers=headers, timeout=60)
     assert pa.ipc.open_stream(ids.content).read_all().num_rows == 20_000
-    with pytest.raises(httpx.RemoteProtocolError):
-        httpx.get(batches, headers=headers, timeout=60)
+    received = bytearray()
+    with (
+        httpx.stream("GET", batches, headers=headers, timeout=60) as part,
+        pytest.raises(httpx.RemoteProtocolError),
+    ):
+        for piece in part.iter_raw():
+            received += piece
+    sent = int(re.search(rb"stream_too_long.* after (\d+) batches", received[-500:])[1])
+    rest = httpx.get(f"{batches}&skip={sent}", headers=headers, timeout=60)
+    assert pa.ipc.open_stream(rest.content).read_all().num_rows == 20_000 - sent * 100
     serve.shutdown()

@@ -220,3 +220,17 @@ def test_the_server_is_killed_and_comes_back(shards, tmp_path):
             assert record.result()["id"] == 7
     with Server(f"heavy={shards[0]}", port=first.port), pytest.raises(ss.MismatchError):
         list(stale)
+
+
+def test_every_request_takes_the_same_way_past_a_proxy(server, proxy, monkeypatch):
+    """Python takes this NO_PROXY to cover the host, and httpx does not."""
+    for name in ("http_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    url = f"http://localhost:{server.port}"
+    expected = everything(url)
+    assert f"POST {url}/v1/batches".encode() in proxy.carried[UP]
+    proxy.arm()
+    monkeypatch.setenv("NO_PROXY", ".localhost")
+    assert everything(url) == expected and not proxy.carried[UP]

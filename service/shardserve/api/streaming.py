@@ -88,7 +88,6 @@ class BatchResponse(Response):
                         await send(start)
                     if not await self._write(body, run.pieces):
                         return
-                    run.pieces.clear()  # Or they would outlast their place in the budget.
                     end, steps, size = run.end, steps + run.steps, size + run.size
                     if run.error:
                         raise run.error

@@ -41,6 +41,7 @@ class Task:
     size: int
     """The bytes that it holds: a guess, until it is built."""
     result: asyncio.Future[Run] = field(default_factory=asyncio.Future)
+    pieces: list[Piece] = field(default_factory=list)
     is_built: bool = False
     is_released: bool = False
 
@@ -131,10 +132,11 @@ class Workshop:
             task.result.set_exception(error)
         elif run := work.result():
             self._held_bytes += run.size - task.size
-            task.size = run.size
+            task.size, task.pieces = run.size, run.pieces
             task.result.set_result(run)
         self._start_waiting()
 
     def _free(self, task: Task) -> None:
         self._holding -= 1
         self._held_bytes -= task.size
+        task.pieces.clear()  # The run may live on in a traceback, until a collection.
