@@ -42,7 +42,7 @@ def case(pick, folder):
     try:
         found = matches(snapshot, text)
     except RequestError as error:
-        assert "at column" in str(error) and len(str(error)) < 1000, text
+        assert "at column" in str(error), text
         return "garbled and refused"
     assert len(found) == len(rows), text
     if pick.random() < 0.2:

@@ -1,5 +1,6 @@
 """Records to columns with protobuf: the reference for native/batch.c, and its explainer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,12 @@ class Request(NamedTuple):
         kind = VALUE_TYPES.index(layout.type) + 1
         width = -1 if layout.width is None else layout.width
         return self.key or b"", source, kind, width, layout.keep_steps, layout.required
+
+
+def most_copies(requests: Sequence[Request]) -> int:
+    """The most columns that any one stored value goes into."""
+    counts = Counter((request.key, request.is_list) for request in requests)
+    return counts.pop((None, False), 0) + max(counts.values(), default=0)
 
 
 def parse_columns(records: Sequence[bytes], requests: Sequence[Request]) -> list[Column]:

@@ -6,7 +6,7 @@ import numpy as np
 from crc32c import crc32c
 
 from shardserve import native
-from shardserve_client.wire import CHECKSUM, HEADER, mask, record_header
+from shardserve_client.wire import CHECKSUM, HEADER, mask
 
 HEADER_SIZE = HEADER.size
 FRAMING_SIZE = HEADER.size + CHECKSUM.size
@@ -20,10 +20,6 @@ ENTRY_DTYPE = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4"
 
 def checksum(data: bytes | memoryview) -> int:
     return mask(crc32c(data))
-
-
-def frame_record(payload: bytes) -> bytes:
-    return b"".join((record_header(len(payload)), payload, CHECKSUM.pack(checksum(payload))))
 
 
 def claimed_length(header: bytes | memoryview) -> int | None:

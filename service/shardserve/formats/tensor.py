@@ -15,6 +15,7 @@ _MAX_AXES = 32
 
 _Tensor = define(
     "Tensor",
+    single=["dtype", "content"],
     dtype=(1, "int32"),
     shape=(2, "bytes"),
     content=(4, "bytes"),
@@ -31,7 +32,7 @@ _Tensor = define(
     uint64s=(17, "uint64"),
 )
 _Shape = define("Shape", dimensions=(2, "bytes"))
-_Dimension = define("Dimension", size=(1, "int64"))
+_Dimension = define("Dimension", single=["size"], size=(1, "int64"))
 
 _STRING, _BFLOAT16 = 7, 14
 
@@ -63,10 +64,10 @@ def decode_tensor(data: memoryview) -> Array:
         dimensions = parse(_Shape, b"".join(tensor.shape)).dimensions
         if len(dimensions) > _MAX_AXES:
             raise Misfit(f"declares {len(dimensions):,} axes; a tensor may have {_MAX_AXES}")
-        shape = tuple(_last(parse(_Dimension, dimension).size, 0) for dimension in dimensions)
+        shape = tuple(parse(_Dimension, dimension).size for dimension in dimensions)
     except MalformedError:
         raise Misfit("is not a serialized tensor") from None
-    if (number := _last(tensor.dtype, 0)) not in _TYPES:
+    if (number := tensor.dtype) not in _TYPES:
         raise Misfit(f"is not a serialized tensor of a known type: its dtype is number {number}")
     room = math.prod(size or 1 for size in shape) * np.dtype(_TYPES[number][0]).itemsize
     if number == _STRING and tensor.strings:  # The last is repeated to fill the shape.
@@ -82,7 +83,7 @@ def decode_tensor(data: memoryview) -> Array:
 def _values(tensor: Any, number: int, count: int) -> Array:
     code, list_name, item_code = _TYPES[number]
     dtype, listed = np.dtype(code), getattr(tensor, list_name)
-    if content := _last(tensor.content, b""):
+    if content := tensor.content:
         if number == _STRING:
             raise Misfit("is a tensor of strings in a packed form that cannot be read")
         if len(content) != count * dtype.itemsize:
@@ -100,7 +101,3 @@ def _values(tensor: Any, number: int, count: int) -> Array:
     return (
         values[:count] if count <= len(values) else np.pad(values, (0, count - len(values)), "edge")
     )
-
-
-def _last(values: Any, default: Any) -> Any:
-    return values[-1] if values else default

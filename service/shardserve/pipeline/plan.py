@@ -56,10 +56,14 @@ class Order(Strict):
 class Plan(Order):
     version: Literal[1] = 1
     view: View
-    features: dict[str, dict[str, Any]] | list[str] | None = Field(
-        None, description="Names, or specs by output name.", examples=[{"label": {"spec": "Fixed"}}]
+    features: dict[str, dict[str, Any]] | Annotated[list[str], Field(fail_fast=True)] | None = (
+        Field(
+            None,
+            description="Names, or specs by output name.",
+            examples=[{"label": {"spec": "Fixed"}}],
+        )
     )
-    layouts: dict[str, list[ColumnLayout]] = Field(
+    layouts: dict[str, Annotated[list[ColumnLayout], Field(fail_fast=True)]] = Field(
         {}, description="For an output, the columns that the client expects, whatever the schema."
     )
     pack: dict[str, Annotated[int, Field(ge=1, le=MAX_ROW_LENGTH)]] = Field(

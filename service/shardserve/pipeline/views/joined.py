@@ -9,7 +9,7 @@ from shardserve_client.ragged import Ragged
 from shardserve_client.reshaping import merge_presets, merge_schemas
 
 from .selection import Numbers
-from .tables import Read, Table
+from .tables import Read, Table, key_of
 
 _LONG_ROW = 128
 
@@ -18,7 +18,7 @@ class JoinedTable(Table):
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         self.starts = offsets_of(np.array([table.records for table in tables]))
-        self.key = repr([table.key for table in tables])
+        self.key = key_of([table.key for table in tables])
         self.schema = merge_schemas([table.schema for table in tables])
         self.preset = merge_presets([table.preset for table in tables], self.schema)
         self.snapshots = [snapshot for table in tables for snapshot in table.snapshots]

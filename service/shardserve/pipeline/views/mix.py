@@ -20,7 +20,7 @@ from ..order import permute
 from ..shuffles import Shuffle
 from .joined import JoinedTable
 from .selection import Numbers, Selection
-from .tables import Table
+from .tables import Table, key_of
 
 WINDOW = 1024
 
@@ -50,7 +50,7 @@ class Mixture:
         self.table = JoinedTable([source.table for source in sources])
         drawn = (source.count for source, weight in zip(sources, weights, strict=True) if weight)
         self.count = sum(drawn) if length is None else length
-        self.key = repr(([source.key for source in sources], weights, self.count, seed))
+        self.key = key_of([source.key for source in sources], weights, self.count, seed)
         self._sources, self._seed = sources, seed
         exact = [Fraction(str(weight)) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))

@@ -189,6 +189,9 @@ class Predicate:
         if isinstance(value, bytes) and other.type == "int64" and other.class_names:
             if (name := value.decode(errors="replace")) not in other.class_names:
                 raise self._fault(node, unknown_name("class", name, other.class_names))
+            if other.class_names.count(name) > 1:
+                numbers = [n for n, known in enumerate(other.class_names) if known == name]
+                raise self._fault(node, f"classes {numbers} all have this name; use their numbers")
             return other.class_names.index(name)
         if other.type and isinstance(value, bytes) != (other.type == "bytes"):
             needed = "a quoted string" if other.type == "bytes" else "a number"

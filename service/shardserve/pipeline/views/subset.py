@@ -1,6 +1,5 @@
 """Applying ops. Samples and splits are promises to users, so their choices may never change."""
 
-import hashlib
 import os
 import time
 from collections import deque
@@ -23,7 +22,7 @@ from ..shuffles import Shuffle
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
 from .predicate import Mask, Predicate
 from .selection import Everything, Filtered, Listed, Numbers, Scrambled, Selection, Sliced
-from .tables import RenamedTable, Table
+from .tables import RenamedTable, Table, key_of
 from .values import Values, layout_of
 
 T = TypeVar("T")
@@ -64,7 +63,7 @@ class Subset:
         subset, began = self, time.monotonic()
         for op in ops:
             table, selection = subset.table, subset.selection
-            key = hashlib.sha256(f"{subset.key} {op!a}".encode()).hexdigest()
+            key = key_of(subset.key, op)
             if isinstance(op, Rename):
                 table = RenamedTable(table, op.names)
             elif isinstance(op, Slice):

@@ -17,8 +17,9 @@ from shardserve_client.errors import RequestError
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 _MAX_DEPTH = 40
+_MAX_LENGTH = 1 << 22
 _TOKEN = re.compile(
-    r"""(?P<number>[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))
+    r"""(?P<number>[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))
     |(?P<string>b?(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'))
     |(?P<symbol>[=!<>]=|[<>()\[\],]|(?:and|or|not|in)(?![\w./]))
     |(?P<name>`(?:[^`]|``)*`|[^\W\d][\w./]*)""",
@@ -51,6 +52,8 @@ def fault(text: str, at: int, problem: str, code: str = "bad_expression") -> Req
 
 
 def parse(text: str) -> Node:
+    if len(text) > _MAX_LENGTH:
+        raise fault(text, _MAX_LENGTH, f"an expression may have {_MAX_LENGTH:,} characters")
     parser = _Parser(text)
     tree = parser.condition()
     if parser.token.kind != "end":
@@ -68,7 +71,7 @@ class _Parser:
         return self._joined("or", lambda: self._joined("and", self._negation))
 
     def unexpected(self, wanted: str) -> RequestError:
-        found = "the end" if self.token.kind == "end" else repr(self.token.value)
+        found = "the end" if self.token.kind == "end" else f"{self.token.value!r:.80}"
         return fault(self._text, self.token.at, f"expected {wanted}, but found {found}")
 
     def _joined(self, word: str, read: Callable[[], Node]) -> Node:

@@ -1,5 +1,6 @@
 """Tables: numbered records whose columns can be read, under the names that a view gives them."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -17,6 +18,11 @@ from .selection import Numbers
 Read = Callable[[Numbers], list[Column]]
 
 _keys: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
+
+
+def key_of(*parts: object) -> str:
+    """Of one size, however deeply keys are made of other keys."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 class Table:
@@ -41,7 +47,10 @@ class Table:
         """How many records a scan should read in one call: a multiple of 8."""
         shards = (shard for snapshot in self.snapshots for shard in snapshot.shards)
         largest = max((shard.summary.record_sizes[1] for shard in shards), default=0)
-        return 8 * int(np.clip((8 << 20) // max(largest, 1), 1, 1024))
+        # Runs must fit a small cache, or the threads would evict one another's ranges.
+        fetchers = filter(None, (snapshot.reader.fetcher for snapshot in self.snapshots))
+        budget = min([64 << 20, *(fetcher.bytes_at_once() for fetcher in fetchers)])
+        return 8 * int(np.clip(budget // 8 // max(largest, 1), 1, 1024))
 
 
 class StoredTable(Table):
@@ -62,7 +71,7 @@ class RenamedTable(Table):
     def __init__(self, table: Table, names: Mapping[str, str | None]) -> None:
         self._table = table
         self._old_names = {new: old for old, new in names.items() if old in table.schema}
-        self.key = f"{table.key} {dict(names)}"
+        self.key = key_of(table.key, dict(names))
         self.schema, self.preset = rename_features(table.schema, table.preset, names)
         self.snapshots, self.starts = table.snapshots, table.starts
 
