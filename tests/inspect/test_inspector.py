@@ -197,7 +197,7 @@ def printed_by(code):
 def test_the_preview_and_the_snippets_agree(page):
     page.goto("/#dataset=reviews&tab=preview&where=label+%3D%3D+2")
     page.get_by_label("Spec of tokens").select_option("Padded")
-    page.get_by_label("Options of tokens").fill("length=5, overflow='cut',")
+    page.get_by_label("Options of tokens").fill(f"length=5, overflow='cut', fill={2**53 + 1},")
     page.get_by_label("Seed").fill("7")
     click(page, "Show batch")
     expect(page.locator(".records thead")).to_contain_text("int64 [16, 5]")
@@ -205,7 +205,9 @@ def test_the_preview_and_the_snippets_agree(page):
     click(page, "Code", "link")
     expect(page.locator("pre")).to_have_count(3)
     train, table, _ = page.locator("pre").all_inner_texts()
-    batch = printed_by(train)[1]["batch"]
+    names = printed_by(train)[1]
+    batch = names["batch"]
+    assert names["features"]["tokens"].fill == 2**53 + 1
     assert (batch.indices.tolist(), batch["tokens"].shape) == (shown, (16, 5))
     assert printed_by(table)[1]["frame"]["id"].tolist() == list(range(2, 100, 3))
 

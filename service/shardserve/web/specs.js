@@ -43,8 +43,9 @@ function jsonMembers(options) {
 
 /** Throws if the options are anything but literal values. */
 export function parseOptions(name, options) {
+  const keepDigits = (_, value, context) => (/^-?\d{16,}$/.test(context?.source) ? { int: context.source } : value);
   try {
-    return JSON.parse(`{${jsonMembers(options)}}`);
+    return JSON.parse(`{${jsonMembers(options)}}`, keepDigits);
   } catch {
     throw new Error(`The options of “${name}” should look like ${HINTS.Image}`);
   }
