@@ -61,20 +61,16 @@ class BatchResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._workshop.require_room()
-        self._workshop.open_streams += 1
-        metrics.open_streams.inc()
-        most = scope.get(MAX_STREAM_BYTES, math.inf)
-        sending = asyncio.create_task(self._send(Body(scope, send), send, most))
-        listening = asyncio.create_task(_until_disconnected(receive))
-        try:
-            await asyncio.wait([sending, listening], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._workshop.open_streams -= 1
-            metrics.open_streams.dec()
-            listening.cancel()
-            if not sending.cancel():
-                sending.result()
+        with self._workshop.admitting():
+            max_bytes = scope.get(MAX_STREAM_BYTES, math.inf)
+            sending = asyncio.create_task(self._send(Body(scope, send), send, max_bytes))
+            listening = asyncio.create_task(_until_disconnected(receive))
+            try:
+                await asyncio.wait([sending, listening], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                listening.cancel()
+                if not sending.cancel():
+                    sending.result()
 
     async def _send(self, body: Body, send: Send, max_bytes: float) -> None:
         end, error, steps, size = self._job.start, None, 0, 0

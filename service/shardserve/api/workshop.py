@@ -5,8 +5,9 @@ is kept waiting, so busy streams take equal turns, and a new one waits for one t
 """
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +18,13 @@ from shardserve_client.errors import ShardserveError, UnavailableError
 from shardserve_client.schedule import Cursor
 from shardserve_client.wire import Piece
 
+from . import allocator, metrics
+
 # Each trip to a thread and to the socket has a fixed cost, so small batches share one.
 _RUN_BYTES = 2 << 20
 _PATIENCE_WHEN_FULL = 2.0
 _PATIENCE_WHEN_IN_THE_WAY = 0.5
+_TRIM_SECONDS = 5.0
 
 
 @dataclass
@@ -51,26 +55,42 @@ class Workshop:
 
     def __init__(self, settings: Settings) -> None:
         reuse_freed_memory()
+        allocator.limit_arenas(settings.threads + 1)
         self.pool = ThreadPoolExecutor(settings.threads, "shardserve-build")
         self.depth = settings.threads + 1
         """The tasks with which one stream keeps every thread busy."""
-        self.open_streams = 0
+        self._open_streams = 0
         self.is_closing = False
         self._settings = settings
         self._budget = int(settings.stream_memory)
         self._waiting: deque[Task] = deque()
         self._building = self._holding = self._held_bytes = 0
+        self._trimming: asyncio.TimerHandle | None = None
 
     def require_room(self) -> None:
-        if self.open_streams >= self._settings.max_streams:
+        if self._open_streams >= self._settings.max_streams:
             raise UnavailableError(
-                f"The server has its limit of {self.open_streams:,} streams open.",
+                f"The server has its limit of {self._open_streams:,} streams open.",
                 "too_many_streams",
             )
 
+    @contextlib.contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Around the whole of a stream."""
+        self.require_room()
+        self._open_streams += 1
+        metrics.open_streams.inc()
+        try:
+            yield
+        finally:
+            self._open_streams -= 1
+            metrics.open_streams.dec()
+            if not self._trimming:
+                self._trimming = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim)
+
     def run_bytes(self) -> int:
         """The size to aim for: less when the streams could not all hold that much."""
-        return max(1, min(_RUN_BYTES, self._budget // (2 * max(self.open_streams, 1))))
+        return max(1, min(_RUN_BYTES, self._budget // (2 * max(self._open_streams, 1))))
 
     def can_spare(self, size: int) -> bool:
         """Whether to build ahead. Half the memory is kept for batches that are needed now."""
@@ -140,3 +160,8 @@ class Workshop:
         self._holding -= 1
         self._held_bytes -= task.size
         task.pieces.clear()  # The run may live on in a traceback, until a collection.
+
+    def _trim(self) -> None:
+        self._trimming = None
+        with contextlib.suppress(RuntimeError):  # The pool has been shut down.
+            self.pool.submit(allocator.trim)
