@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardserve import native
-from shardserve.formats.columns import Request, parse_columns
+from shardserve.formats.columns import Request, most_copies, parse_columns
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
 from shardserve_client.columns import Column
 from shardserve_client.errors import (
@@ -187,6 +187,8 @@ class ColumnReader:
         self._requests = requests
         self._compact = compact
         self._fixed_bytes = 8 * sum(r.layout.width or 1 for r in requests)
+        # A few outputs may share a feature, as crops of one image do.
+        self._copies = max(1, most_copies(requests) // 4)
         self._refuse_beyond_limit(self._fixed_bytes, 1)
         if reader.handle is not None:
             self._compiled = native.kernels.compile_requests(
@@ -210,7 +212,7 @@ class ColumnReader:
             if not isinstance(result, int):
                 return result
             if not (fetcher and fetcher.fetch(indices)) and result == suspect:
-                self._refuse_beyond_limit(reader.size_of(indices), len(indices))
+                self._refuse_beyond_limit(reader.size_of(indices) * self._copies, len(indices))
                 # The reference words the error. If it finds none, the maps were of bad files.
                 self.read_with_protobuf(indices[result : result + 1])
                 reader.remap(handle)
@@ -224,7 +226,7 @@ class ColumnReader:
             self._reader.handle,
             self._compiled,
             np.ascontiguousarray(indices, np.int64),
-            MAX_BATCH_BYTES,
+            MAX_BATCH_BYTES // self._copies,
             self._compact,
             np.frombuffer,
         )
@@ -232,7 +234,7 @@ class ColumnReader:
 
     def read_with_protobuf(self, indices: NDArray[np.int64]) -> list[Column]:
         reader, numbers = self._reader, indices.tolist()
-        self._refuse_beyond_limit(reader.size_of(indices), len(numbers))
+        self._refuse_beyond_limit(reader.size_of(indices) * self._copies, len(numbers))
         try:
             return parse_columns([reader.record(index) for index in numbers], self._requests)
         except RowError as error:
