@@ -1,6 +1,7 @@
 """Shards to test with, written without the code under test, and real servers to serve them."""
 
 import contextlib
+import io
 import os
 import re
 import resource
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
@@ -100,6 +102,24 @@ def command(*arguments):
 
 def run_cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+def run_here(*arguments, check=False):
+    """As `run_cli`, but in this process, which saves half a second. Not for `serve`."""
+    from shardserve.cli import main
+
+    arguments, out, err, code = list(map(str, arguments)), io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", ["shardserve", *arguments]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            code = exit.code or 0
+    assert not (check and code), err.getvalue()
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
 
 def wait_until(condition, seconds=60):

@@ -1,17 +1,13 @@
 """Making media, reading output back with TensorFlow, and running commands in this process."""
 
-import contextlib
-import io
-import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import av
 import numpy as np
 from PIL import Image
 
-from shardserve.cli import main
+from support import run_here
 
 _COMPRESSION = {".gz": "GZIP", ".zlib": "ZLIB"}
 
@@ -47,17 +43,8 @@ class Result(NamedTuple):
 
 
 def cli(*arguments):
-    said = io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["shardserve", *map(str, arguments)]),
-        contextlib.redirect_stderr(said),
-        contextlib.redirect_stdout(said),
-    ):
-        try:
-            main()
-        except SystemExit as exit:
-            return Result(exit.code or 0, said.getvalue())
-    return Result(0, said.getvalue())
+    done = run_here(*arguments)
+    return Result(done.returncode, done.stdout + done.stderr)
 
 
 def succeed(*arguments):

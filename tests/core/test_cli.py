@@ -19,6 +19,7 @@ from support import (
     ids,
     numbered,
     run_cli,
+    run_here,
     wait_until,
     write_file,
     write_shard,
@@ -37,23 +38,23 @@ def test_looking_at_shards(data):
     listing = run_cli("ls", data, check=True)
     assert listing.stdout.splitlines()[2].split()[:3] == ["d.train", "1,200", "1"]
     assert "Skipped _SUCCESS" in listing.stderr
-    assert run_cli("count", data / "train.tfrecord", check=True).stdout == "1200\n"
-    assert json.loads(run_cli("count", data, "--json").stdout)["total"] == 1201
-    row = run_cli("schema", data, check=True).stdout.splitlines()[-1]
+    assert run_here("count", data / "train.tfrecord", check=True).stdout == "1200\n"
+    assert json.loads(run_here("count", data, "--json").stdout)["total"] == 1201
+    row = run_here("schema", data, check=True).stdout.splitlines()[-1]
     assert row.split() == ["x", "bytes", "1", "2", "1,200", "Fixed()"]
-    indexed = json.loads(run_cli("index", data, "--json", check=True).stdout)["datasets"]
+    indexed = json.loads(run_here("index", data, "--json", check=True).stdout)["datasets"]
     assert [(d["name"], d["records"]) for d in indexed] == [("d.test", 1), ("d.train", 1200)]
 
 
 def test_damage_fails_the_commands_that_would_mislead(data):
-    assert run_cli("verify", data).returncode == 0
+    assert run_here("verify", data).returncode == 0
     write_file(data / "test.tfrecord", framed(numbered(3))[:-1])
     place = "test.tfrecord, record 2, byte offset 62"
-    counting, verifying = run_cli("count", data), run_cli("verify", data)
+    counting, verifying = run_here("count", data), run_here("verify", data)
     assert (counting.returncode, verifying.returncode) == (1, 1) and place in counting.stderr
     assert place in verifying.stdout and place not in verifying.stderr
     assert "is damaged in 1 place" in verifying.stderr
-    skipping = run_cli("count", data / "test.tfrecord", "--on-damage", "skip", check=True)
+    skipping = run_here("count", data / "test.tfrecord", "--on-damage", "skip", check=True)
     assert skipping.stdout == "2\n" and "dropped 30 bytes in 1 place" in skipping.stderr
 
 
@@ -163,7 +164,7 @@ def test_bad_configs(tmp_path, text, message):
 
 
 def test_every_setting_is_a_documented_flag():
-    flags, manual = run_cli("serve", "--help").stdout, (ROOT / "docs/configuration.md").read_text()
+    flags, manual = run_here("serve", "--help").stdout, (ROOT / "docs/configuration.md").read_text()
     for name in Settings.model_fields.keys() - {"paths", "datasets", "token", "tokens"}:
         flag = f"--{name.replace('_', '-')}"
         assert flag in flags and flag in manual

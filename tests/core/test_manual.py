@@ -20,7 +20,7 @@ from PIL import Image
 import shardserve
 import shardserve_client as ss
 from shardserve.settings import load_settings
-from support import ROOT, Server, framed, numbered, run_cli, write_file
+from support import ROOT, Server, framed, numbered, run_here, write_file
 
 PAGES = [ROOT / "README.md", ROOT / "client" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = re.compile(r"http://(127\.0\.0\.1|[abc]):8000")
@@ -168,7 +168,8 @@ def test_training(given, server, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["docs/converting.md", "docs/inspecting.md"])
-def test_commands(page, server, folder):
+def test_commands(page, server, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     scripts = [
         *snippets(page, "sh"),
         *re.findall(r"^\$ (.*)", "".join(snippets(page, "console")), re.M),
@@ -180,8 +181,7 @@ def test_commands(page, server, folder):
                 with Server(*(folder / path for path in paths)) as other:
                     assert len(ss.Client(other.url).datasets()) == len(paths)
             case ["shardserve", *arguments]:
-                done = run_cli(*arguments, cwd=folder)
-                assert done.returncode == 0, done.stderr
+                run_here(*arguments, check=True)
             case ["curl", *arguments]:
                 subprocess.run(["curl", "--fail", "--noproxy", "*", *arguments], check=True)
             case words:

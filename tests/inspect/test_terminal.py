@@ -7,7 +7,7 @@ from inspect_data import AWKWARD, MARKUP, write_everything
 from typer.testing import CliRunner
 
 from shardserve.cli import app
-from support import run_cli
+from support import run_here
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_nothing_stored_reaches_the_terminal_raw(folder, command):
 
 
 def test_a_bad_filter_is_one_error(folder):
-    done = run_cli("head", folder / "reviews", "--where", "lable == 1")
+    done = run_here("head", folder / "reviews", "--where", "lable == 1")
     assert (done.returncode, done.stdout) == (1, "")
     assert "Did you mean 'label'?" in done.stderr
     assert "Traceback" not in done.stderr
