@@ -1,14 +1,11 @@
 """`shardserve.open`."""
 
-import logging
 import os
-from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 from shardserve_client import Dataset
 
-from .convert.direct import with_sources_converted
-from .convert.reading import Report
+from .convert.direct import logged, with_sources_converted
 from .pipeline.decode import configure
 from .pipeline.local import open_dataset
 from .settings import load_settings
@@ -31,14 +28,4 @@ def open(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
     configure(settings)
-    return open_dataset(with_sources_converted(settings, _logged), name)
-
-
-def _logged() -> AbstractContextManager[Report]:
-    logger = logging.getLogger("shardserve")
-
-    def say(message: str) -> None:
-        is_loss = message.startswith(("Warning", "Skipped", "Left out"))
-        logger.log(logging.WARNING if is_loss else logging.INFO, message)
-
-    return nullcontext(Report(say))
+    return open_dataset(with_sources_converted(settings, logged), name)

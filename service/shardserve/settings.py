@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -119,6 +120,7 @@ class Settings(BaseSettings):
     no_auth: bool = False
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    _reconvert: Callable[[], list[str]] | None = None
 
     @model_validator(mode="after")
     def _tokens_differ(self) -> Self:
@@ -142,6 +144,16 @@ class Settings(BaseSettings):
         if not (sources := [*self.paths, *named]):
             raise RequestError("Give at least one PATH of TFRecord shards.")
         return sources
+
+    def with_copies(self, sources: list[str], reconvert: Callable[[], list[str]]) -> Self:
+        """Serving converted copies, which `reconvert` brings up to date and names again."""
+        tables = {name: d.model_copy(update={"path": None}) for name, d in self.datasets.items()}
+        settings = self.model_copy(update={"paths": sources, "datasets": tables})
+        settings._reconvert = reconvert
+        return settings
+
+    def current_sources(self) -> list[str]:
+        return self._reconvert() if self._reconvert else self.sources()
 
     def all_tokens(self) -> list[tuple[str, list[str] | None]]:
         """Each with the datasets that it is limited to, if it is."""

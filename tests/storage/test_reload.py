@@ -101,3 +101,16 @@ def test_an_interval_reloads_and_survives_a_vanished_folder(folder):
         write_shard(moved / "train-2.tfrecord", numbered(3, 6))
         moved.rename(folder)
         wait_until(lambda: len(client.dataset("d.train")) == 9)
+
+
+@pytest.mark.slow
+def test_a_changed_source_is_converted_again(tmp_path):
+    source, cache = write_file(tmp_path / "rows.csv", b"id\n1\n2\n"), tmp_path / "cache"
+    flags = ("--reload-seconds", 0.2, "--cache-dir", cache)
+    with Server(source, *flags, env={"SHARDSERVE_NO_NATIVE": "1"}) as server:  # So, with no maps.
+        wait_until(lambda: leases.leased_shards(cache))
+        client = ss.Client(server.url)
+        old = client.dataset("rows")
+        write_file(tmp_path / "new", b"id\n3\n4\n5\n").replace(source)
+        wait_until(lambda: len(client.dataset("rows")) == 3)
+        assert (ids(old), ids(client.dataset("rows"))) == ([1, 2], [3, 4, 5])

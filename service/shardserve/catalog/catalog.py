@@ -34,7 +34,8 @@ class Catalog:
     """Discovers at once, and indexes after `start`. `force` ignores what is cached."""
 
     def __init__(self, settings: Settings, force: bool = False) -> None:
-        discovery = discover(settings.sources())
+        self._sources = settings.sources()
+        discovery = discover(self._sources)
         self.settings = settings
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
@@ -86,7 +87,9 @@ class Catalog:
         `only_failed` takes up only what failed for a reason that may have passed.
         """
         with self._reloading:
-            discovery = discover(self.settings.sources())
+            if not only_failed:
+                self._sources = self.settings.current_sources()
+            discovery = discover(self._sources)
             old, found = self.entries, discovery.datasets
             stale = _unread_families(old, found) if only_failed else _stale_families(old, found)
             fresh = [Entry(f) for f in found if f.family in stale]

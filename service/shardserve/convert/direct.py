@@ -8,10 +8,12 @@ import csv
 import dataclasses
 import hashlib
 import io
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardserve.catalog.cache import Cache, stamp_of
 from shardserve.catalog.discovery import split_source
+from shardserve.catalog.leases import leased_shards
 from shardserve.settings import DatasetSettings, Settings
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
@@ -38,12 +41,23 @@ Reporting = Callable[[], AbstractContextManager[Report]]
 
 def with_sources_converted(settings: Settings, reporting: Reporting) -> Settings:
     """The same settings, with every source that holds no shards replaced by its copy."""
-    sources = settings.sources()
-    replaced = [new for source in sources for new in _replace(source, settings, reporting)]
-    if replaced == sources:
+    if (replaced := _replace_all(settings, reporting)) == settings.sources():
         return settings
-    tables = {name: d.model_copy(update={"path": None}) for name, d in settings.datasets.items()}
-    return settings.model_copy(update={"paths": replaced, "datasets": tables})
+    return settings.with_copies(replaced, partial(_replace_all, settings, logged))
+
+
+def logged() -> AbstractContextManager[Report]:
+    logger = logging.getLogger("shardserve")
+
+    def say(message: str) -> None:
+        is_loss = message.startswith(("Warning", "Skipped", "Left out"))
+        logger.log(logging.WARNING if is_loss else logging.INFO, message)
+
+    return nullcontext(Report(say))
+
+
+def _replace_all(settings: Settings, reporting: Reporting) -> list[str]:
+    return [new for source in settings.sources() for new in _replace(source, settings, reporting)]
 
 
 def _replace(source: str, settings: Settings, reporting: Reporting) -> list[str]:
@@ -133,8 +147,10 @@ def _cached(paths: list[Path], options: Options, settings: Settings, reporting: 
                 )
                 with cache.writing():
                     skipped.write_text(f"{report.skipped:,}" if report.skipped else "")
+                served = {shard.parent for shard in leased_shards(cache.folder)}
                 for stale in set(folder.iterdir()) - {out}:
-                    shutil.rmtree(stale, ignore_errors=True)
+                    if stale.resolve() not in served:
+                        shutil.rmtree(stale, ignore_errors=True)
             if skipped.exists() and (count := skipped.read_text()):
                 report.say(f"Warning: {paths[0]}: bad rows or files were skipped: {count}.")
     return out
