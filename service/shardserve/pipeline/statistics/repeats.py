@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardserve.catalog.index import load_index
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.framing import ENTRY_DTYPE
 from shardserve_client.columns import Array, Layout, stored_values
@@ -67,6 +68,9 @@ def _keys(
     """Record numbers, and each one's length and checksum as a single number."""
     first = 0
     for shard in snapshot.shards:
+        # Nothing else checks these entries, as the records are not read.
+        if shard.summary.records and load_index(shard.slot.index) is None:
+            snapshot.reader.repair(shard)
         for start in range(0, shard.summary.records, _ENTRIES_AT_ONCE):
             check()
             count = min(_ENTRIES_AT_ONCE, shard.summary.records - start)

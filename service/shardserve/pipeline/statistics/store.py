@@ -9,8 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from shardserve.catalog.cache import CacheError
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import Snapshot
@@ -114,10 +112,10 @@ class StatisticsStore:
 
     def _save(self, path: Path, statistics: Statistics) -> None:
         cache = self._catalog.cache
-        with cache.writing(), contextlib.suppress(Timeout):  # Another process is saving the same.
+        document = statistics.model_dump_json().encode()
+        with cache.writing():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock"), timeout=0), cache.create(path) as file:
-                document = statistics.model_dump_json().encode()
+            with cache.create(path) as file:
                 file.write(_checksum(document) + b"\n" + document)
 
 
