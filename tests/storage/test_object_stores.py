@@ -152,7 +152,6 @@ def test_blocks_fetch_each_byte_about_once_in_a_quarter_of_the_room(
     url, local, size = big
     monkeypatch.setenv("SHARDSERVE_CACHE_SIZE", str(size // 4))
     remote = shardserve.open(url)
-    fallback = ColumnReader.read_with_protobuf
     monkeypatch.delattr(ColumnReader, "read_with_protobuf")  # Only the kernel may parse.
     for order in (BLOCKS, {**BLOCKS, "epoch": 1}, {"shuffle": False}):
         fetched.clear()
@@ -167,8 +166,6 @@ def test_blocks_fetch_each_byte_about_once_in_a_quarter_of_the_room(
         next(remote.batches(256, shuffle="blocks"))
     with pytest.raises(ss.RequestError, match="Reading 16,384 records at once"):
         next(remote.batches(256, bucket_by="x", **BLOCKS))
-    # These read at several places at once, and may evict their own ranges: slow, but still right.
-    monkeypatch.setattr(ColumnReader, "read_with_protobuf", fallback, raising=False)
     bucketed = (islice(d.batches(32, bucket_by="x", **BLOCKS), 70) for d in (remote, local))
     assert_same(*bucketed)
     assert_same(remote.take(500).batches(64), local.take(500).batches(64))
