@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +31,8 @@ from pydantic_settings import (
 
 from shardserve_client.errors import RequestError, unknown_name
 from shardserve_client.specs import Spec, spec_from_json
+
+from .config_file import read_config
 
 
 def available_cores() -> int:
@@ -172,59 +173,12 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     try:
         variables = EnvSettingsSource(Settings)()
-        return Settings(**{**(_read_config(config) if config else {}), **variables, **given})
+        written = read_config(config, Settings.model_fields) if config else {}
+        return Settings(**{**written, **variables, **given})
     except ValidationError as error:
         raise RequestError(_explain(error)) from None
     except SettingsError as error:
         raise RequestError(f"A SHARDSERVE_* variable is not JSON: {error}.") from None
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        config = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
-    except OSError as error:
-        raise RequestError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise RequestError(f"Save {path} as UTF-8: byte {error.start} is not.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise RequestError(f"{path} is not valid TOML: {error}.") from None
-
-    if (version := config.pop("version", 1)) != 1:
-        raise RequestError(f"{path} is of version {version!r}, and only 1 is known.")
-    config = {key.replace("-", "_"): value for key, value in config.items()}
-    for key in config.keys() - Settings.model_fields.keys():
-        raise RequestError(f"{path}: {unknown_name('setting', key, Settings.model_fields)}")
-    _anchor_paths(config, path.absolute().parent)
-    return config
-
-
-def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
-    """Paths in a config file are relative to it. Values of the wrong type are left to pydantic."""
-
-    def anchored(path: Any) -> Any:
-        is_local = isinstance(path, str) and path and "://" not in path
-        return str(folder / Path(path).expanduser()) if is_local else path
-
-    def anchored_source(source: Any) -> Any:
-        name, equals, path = source.partition("=") if isinstance(source, str) else ("", "", "")
-        is_named = equals and "/" not in name and not (folder / source).exists()
-        return f"{name}={anchored(path)}" if is_named else anchored(source)
-
-    for key in config.keys() & {"cache_dir", "tls_cert", "tls_key"}:
-        config[key] = anchored(config[key])
-    if isinstance(paths := config.get("paths"), str | list):
-        config["paths"] = [
-            anchored_source(s) for s in ([paths] if isinstance(paths, str) else paths)
-        ]
-    tables = config.get("datasets")
-    for table in tables.values() if isinstance(tables, dict) else ():
-        if isinstance(table, dict) and "path" in table:
-            table["path"] = anchored(table["path"])
-        options = table.get("options") if isinstance(table, dict) else None
-        if isinstance(options, dict) and "root" in options:
-            options["root"] = anchored(options["root"])
 
 
 def _explain(error: ValidationError) -> str:

@@ -11,12 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from shardserve.catalog.catalog import Catalog, Entry
+from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.naming import printable
-from shardserve.catalog.snapshot import Snapshot, describe_damage
-from shardserve.formats import sidecar
 
-_SHOWN = 10
 _LEVELS = {"Error": logging.ERROR, "Warning": logging.WARNING}
 
 _logger: logging.Logger | None = None
@@ -80,32 +77,3 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     with Progress(*columns, console=_errors, transient=True, disable=is_hidden) as bar:
         task = bar.add_task(printable(label), total=1)
         yield lambda done: bar.update(task, completed=done)
-
-
-def say_skipped(catalog: Catalog) -> None:
-    """Our own sidecar is no shard, but it is read."""
-    files = [skipped for skipped in catalog.skipped if not skipped.file.endswith(sidecar.NAME)]
-    for skipped in files[:_SHOWN]:
-        say(f"Skipped {skipped.file}: {skipped.reason}.")
-    if len(files) > _SHOWN:
-        say(f"Skipped {len(files) - _SHOWN:,} more; `shardserve ls --json` lists them.")
-
-
-def say_troubles(entry: Entry, has_listed_damage: bool = False) -> None:
-    """A dataset's failure, or its warnings and damage."""
-    snapshot = entry.outcome
-    if not isinstance(snapshot, Snapshot):
-        say(f"Error: {entry.name}: {snapshot}")
-        return
-    for warning in snapshot.warnings:
-        say(f"Warning: {entry.name}: {warning}")
-    places = counted(snapshot.damage_count, "place")
-    if has_listed_damage and snapshot.damage_count:
-        say(f"Error: {entry.name} is damaged in {places}; --on-damage skip serves the rest.")
-    elif refusal := snapshot.refusal():
-        say(f"Error: {refusal}")
-    elif snapshot.damage_count:
-        for damage in list(snapshot.damage())[:_SHOWN]:
-            say(f"Dropped from {entry.name}: {describe_damage(*damage)}.")
-        lost = sum(shard.summary.damaged_bytes for shard in snapshot.shards)
-        say(f"Warning: {entry.name}: dropped {counted(lost, 'byte')} in {places}.")

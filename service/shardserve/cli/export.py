@@ -13,6 +13,7 @@ from shardserve.settings import load_settings
 
 from . import console, options, writing
 from .loading import converted
+from .troubles import say_troubles
 
 
 def export(
@@ -49,7 +50,7 @@ def export(
         console.wait_with_progress(catalog)
         snapshot = catalog.snapshot(name)
         if not snapshot.refusal():
-            console.say_troubles(catalog.entry(name))
+            say_troubles(catalog.entry(name))
         with writing.reporting("Exporting") as report:
             counts = exporting.export(
                 snapshot,

@@ -16,6 +16,7 @@ from shardserve_client.specs import choose_specs
 from . import console, options, spreading
 from .loading import indexed_catalog
 from .reporting import conclude, print_title, snapshots_of
+from .troubles import say_skipped
 
 
 def _list(catalog: Catalog, as_json: bool) -> None:
@@ -36,7 +37,7 @@ def _list(catalog: Catalog, as_json: bool) -> None:
         for d in datasets
     ]
     console.print_table(("dataset", "records", "shards", "size", "kind", "status"), rows)
-    console.say_skipped(catalog)
+    say_skipped(catalog)
 
 
 def ls(sources: options.Sources, as_json: options.AsJson = False) -> None:

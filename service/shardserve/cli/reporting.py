@@ -10,6 +10,7 @@ from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot
 
 from . import console
+from .troubles import say_troubles
 
 
 def snapshots_of(catalog: Catalog) -> list[Snapshot]:
@@ -27,7 +28,7 @@ def conclude(
 ) -> None:
     """Say what is wrong with each dataset, and exit with 1 if one is unfit."""
     for entry in catalog.entries.values():
-        console.say_troubles(entry, has_listed_damage)
+        say_troubles(entry, has_listed_damage)
     unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
     if any(entry.status in unfit for entry in catalog.entries.values()):
         raise typer.Exit(1)

@@ -16,6 +16,7 @@ from shardserve_client.errors import DataError
 
 from . import console, options
 from .loading import converted
+from .troubles import say_skipped, say_troubles
 
 
 def serve(
@@ -72,7 +73,7 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
         catalog.on_settled = _announce
         url = server.url_of(listener, settings)
         console.say(f"Shardserve {__version__}, parser: {native.describe()}")
-        console.say_skipped(catalog)
+        say_skipped(catalog)
         console.say(f"Serving {console.counted(len(catalog.entries), 'dataset')} at {url}")
 
         def watch() -> None:
@@ -89,4 +90,4 @@ def _announce(entry: Entry) -> None:
     if isinstance(snapshot := entry.outcome, Snapshot):
         records = console.counted(snapshot.records, "record")
         console.say(f"{entry.name}: {records} in {console.counted(len(snapshot.shards), 'shard')}")
-    console.say_troubles(entry)
+    say_troubles(entry)

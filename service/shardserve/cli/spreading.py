@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.convert.reading import Reading, Report, expand
+from shardserve.convert.reading import Reading, Report
+from shardserve.convert.sources import expand
 from shardserve.pipeline.statistics.compute import Digester
 
 from . import console

@@ -9,8 +9,9 @@ from shardserve_client.errors import DataError
 
 from .options import KINDS, Media, Options
 from .output import Arrangement, Output
-from .reading import Reading, Report, expand, files_in
+from .reading import Reading, Report
 from .shards import Sharding
+from .sources import expand, files_in
 from .staging import Staging
 
 

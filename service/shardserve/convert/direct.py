@@ -30,9 +30,10 @@ from .conversion import convert
 from .kinds import media
 from .options import KINDS, Media, Options
 from .output import Arrangement
-from .reading import Reading, Report, expand, files_in, readable
+from .reading import Reading, Report, readable
 from .recognition import by_split, name_of, recognise
 from .shards import Sharding
+from .sources import expand, files_in
 
 _VERSION = 1
 

@@ -1,11 +1,9 @@
 """What every kind's reader has to hand: files, an encoder, and somewhere to report."""
 
 import contextlib
-import glob
 import gzip
 import importlib
 import io
-import os
 import zipfile
 import zlib
 from collections import deque
@@ -15,10 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-from natsort import natsorted
-
-from shardserve.catalog.files import walk
-from shardserve_client.errors import DataError, NotFoundError, RequestError
+from shardserve_client.errors import DataError, RequestError
 
 from .encoder import Encoder
 
@@ -132,43 +127,3 @@ def extra(module: str, name: str) -> Any:
     except ImportError:
         package = module.partition(".")[0]
         raise RequestError(f"This needs {package}: pip install 'shardserve[{name}]'.") from None
-
-
-def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(suffixes)
-
-
-def expand(sources: Iterable[str]) -> list[Path]:
-    """The files and folders that exist under these names or globs."""
-    paths: list[Path] = []
-    for source in sources:
-        path = Path(source).expanduser()
-        matches = [str(path)] if source and os.path.lexists(path) else []
-        if not matches and source:
-            matches = natsorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-        if not matches:
-            raise NotFoundError(f"{source} does not exist.")
-        paths += map(Path, matches)
-    for path in paths:
-        if not path.is_file() and not path.is_dir():
-            raise RequestError(f"{path} is not a regular file; save it as one first.")
-    return paths
-
-
-def files_in(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    """Files as they were given, and each folder's in natural order."""
-    files = []
-    for path in paths:
-        found = [path]
-        if path.is_dir():
-            found = [file for file in visible_files(path) if has_suffix(file, suffixes)]
-        if not found:
-            raise NotFoundError(f"{path} has no files that end in {', '.join(suffixes)}.")
-        files += found
-    return files
-
-
-def visible_files(folder: Path) -> list[Path]:
-    files = (file for _, paths in walk(folder, []) for file in paths)
-    visible = sorted(file for file in files if not file.name.startswith((".", "~$")))
-    return natsorted(visible, key=lambda file: file.parts)

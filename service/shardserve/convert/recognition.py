@@ -16,7 +16,7 @@ from shardserve_client.errors import RequestError
 
 from .kinds.media import class_folders
 from .options import KINDS, Media, Options
-from .reading import has_suffix
+from .sources import has_suffix
 
 _GUESSED = {name: kind.suffixes for name, kind in KINDS.items() if name != "binary"}
 _ONLY_IF_NAMED = (".txt", ".json")
