@@ -182,6 +182,10 @@ PLANS = {
     "ranks": (lambda: plan(world_size=2**22 + 1), "4194304"),
     "packed row": (lambda: plan(features=["n"], pack={"n": 2**26 + 1}), "67108864"),
     "stored bytes": (lambda: repeated("large", 257), "the limit is 2,147,483,648"),
+    "copies": (
+        lambda: plan("large", features={n: {"spec": "Fixed", "key": "blob"} for n in range(2000)}),
+        "the limit is 2,147,483,648",
+    ),
     "defaults": (
         lambda: reading({"spec": "Fixed", "shape": [2**29], "default": 0}),
         "the limit is 2,147,483,648",

@@ -1,11 +1,13 @@
 """Example and SequenceExample: the C kernels must tally and read just as protobuf does."""
 
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
 from shardserve import native
-from shardserve.formats.scanner import NativeScanner, ReferenceScanner
+from shardserve.formats import scanner, tally
 from support import framed, write_shard
 
 from .mutations import mutate_message
@@ -24,11 +26,12 @@ def case(pick, folder):
     while len(payloads) < RECORDS:
         payloads.append(mutate_message(pick, pick.choice(payloads)))
 
-    strict = pick.random() < 0.2
-    ours, theirs = NativeScanner(strict), ReferenceScanner(strict)
-    for payload in payloads:
-        assert scan(ours, framed([payload])) == scan(theirs, framed([payload])), payload.hex()
-        assert ours.tally() == theirs.tally(), payload.hex()
+    strict, most = pick.random() < 0.2, pick.choice([3, 1000, 1000])
+    with patch.object(scanner, "MAX_KEYS", most), patch.object(tally, "MAX_KEYS", most):
+        ours, theirs = scanner.NativeScanner(strict), scanner.ReferenceScanner(strict)
+        for payload in payloads:
+            assert scan(ours, framed([payload])) == scan(theirs, framed([payload])), payload.hex()
+            assert are_alike(ours.tally(), theirs.tally()), payload.hex()
 
     # Mostly text, so that the shard counts as bytes and keeps its garbled records.
     shard = open_reader(write_shard(folder / "data.tfrecord", payloads + [b"text"] * 2 * RECORDS))
@@ -40,3 +43,15 @@ def case(pick, folder):
         fitted += assert_same_columns(shard, requests, np.array(rows), pick.random() < 0.7)
     shutil.rmtree(folder / "cache")
     return "read" if fitted else "refused"
+
+
+def are_alike(one, other):
+    """Where a record's two maps alternate, a full table may lack other keys on each path."""
+    if not one.keys_overflowed:
+        return one == other
+    shared = one.features.keys() & other.features.keys()
+    return (
+        replace(one, features={}) == replace(other, features={})
+        and len(one.features) == len(other.features)
+        and all(one.features[name] == other.features[name] for name in shared)
+    )

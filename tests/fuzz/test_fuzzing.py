@@ -12,12 +12,14 @@ import pytest
 
 import shardserve
 import shardserve_client as ss
+from shardserve.formats import scanner, tally
 from shardserve.formats.tensor import decode_tensor
 from shardserve_client import wire
 from shardserve_client.specs.raw import Misfit
 from support import ROOT, entry, feature, field, framed, ids, write_file, write_shard
 
 from .__main__ import TARGETS
+from .records import scan
 
 
 @pytest.mark.slow
@@ -50,6 +52,14 @@ def test_comparisons_round_nothing_but_float32_literals(dataset_of, expression, 
     dataset = dataset_of([{"id": i, "n": n, "x": x} for i, (n, x) in enumerate(pairs)])
     view = dataset.where(expression)
     assert (ids(view) if len(view) else []) == expected
+
+
+def test_both_paths_leave_the_same_key_out_of_a_full_table(monkeypatch):
+    monkeypatch.setattr(scanner, "MAX_KEYS", 2)
+    monkeypatch.setattr(tally, "MAX_KEYS", 2)
+    for path in (scanner.NativeScanner(False), scanner.ReferenceScanner(False)):
+        scan(path, framed([{"a": 1, "b": 2, "c": 3}]))
+        assert [key for key, _ in path.tally().features] == [b"c", b"b"]
 
 
 def beside(folder, name, document):

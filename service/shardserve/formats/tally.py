@@ -96,7 +96,9 @@ class Tally:
             self.unfamiliar += bool(outline.entries) or outline.has_unknown
             return
         self.examples += 1
-        latest = {(entry.key, entry.is_list): entry.parts for entry in outline.entries}
+        latest: dict[tuple[bytes, bool], Sequence[bytes]] = {}
+        for entry in reversed(outline.entries):  # As in C, so that the same keys overflow.
+            latest.setdefault((entry.key, entry.is_list), entry.parts)
         for name, parts in latest.items():
             if feature := self._feature(name):
                 feature.add(parts)
