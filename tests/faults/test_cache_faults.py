@@ -1,5 +1,6 @@
 """A cache that is deleted, damaged, full, left by a killed server, or shared. It heals itself."""
 
+import contextlib
 import gzip
 import os
 import random
@@ -75,7 +76,8 @@ def do_harm(harm, folder, cache):
     paths = [path for slot in slots for path in slot.folder.glob(f"*.{suffix}")]
     assert paths
     for path in paths:
-        action(path)
+        with contextlib.suppress(FileNotFoundError):  # A reader has noticed, and is mending it.
+            action(path)
 
 
 @pytest.fixture(scope="module")
