@@ -30,6 +30,7 @@ from shardserve.catalog import indexer
 from shardserve.catalog.cache import Cache
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.reader import ColumnReader
+from shardserve.pipeline.statistics.repeats import find_repeats
 from shardserve.settings import load_settings
 from support import Server, command, example, framed, ids, wait_until, write_file
 
@@ -317,3 +318,16 @@ def test_two_servers_mend_the_same_files_at_once(tmp_path, cache, sound):
             with ThreadPoolExecutor() as pool:
                 both = list(pool.map(lambda data: checked(data.batches(16)), datasets))
             assert both == [sound["shuffled"][:6]] * 2, harm
+
+
+def test_statistics_are_not_drawn_from_a_damaged_index(tmp_path, cache):
+    folder = tmp_path / "d"
+    write_file(folder / "0.tfrecord", framed([{"id": 1}] * 3))
+    with Catalog(load_settings(paths=[str(folder)])) as catalog:
+        catalog.wait()
+        snapshot = catalog.snapshot("d")
+        index = snapshot.shards[0].slot.index
+        data = bytearray(index.read_bytes())
+        data[12] ^= 1
+        write_file(tmp_path / "new", data).replace(index)  # The map of the sound one lives on.
+        assert find_repeats(snapshot, [], lambda: None).duplicates == 2
