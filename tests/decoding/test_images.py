@@ -231,6 +231,7 @@ BAD = {
     "cut png": (IMAGES["png"][:-300], "PNG image that cannot be decoded"),
     "png with few rows": (png(9, 4, 8, 0, bytes(5 * 8)), "it is cut short"),
     "png without its palette": (png(1, 1, 8, 3, bytes(2)), "it has no palette"),
+    "png with two headers": (PNG[:33] + PNG[8:], "its one header"),
     "png flipped": (IMAGES["png"][:-40] + b"?" + IMAGES["png"][-39:], "fails its checksum"),
     "png header": (IMAGES["png"][:12], "PNG image that cannot be decoded"),
     "cut webp": (IMAGES["webp"][:60], "WEBP image that cannot be decoded"),

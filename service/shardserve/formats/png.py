@@ -36,7 +36,10 @@ def verified(data: memoryview) -> bytes:
             packed.append(whole[8:-4])
         elif kind in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
             kept.append(bytes(whole))
-    if data[25] == _PALETTE and not any(chunk[4:8] == b"PLTE" for chunk in kept):
+    kinds = [chunk[4:8] for chunk in kept[1:]]
+    if data[12:16] != b"IHDR" or kinds.count(b"IHDR") != 1:
+        raise ValueError("it does not begin with its one header")
+    if data[25] == _PALETTE and b"PLTE" not in kinds:
         raise ValueError("it has no palette")
     size = _inflated_size(data)
     try:

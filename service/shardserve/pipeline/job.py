@@ -50,7 +50,6 @@ class Job:
         self._view = view = with_lookahead(resolved, self._shuffle)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
-        self.snapshot = table.snapshots[0]
         self.fingerprint = joint_fingerprint([snapshot.fingerprint for snapshot in self.snapshots])
         self.start = Cursor(plan.epoch, plan.position)
         end = None if plan.epochs is None else plan.epoch + plan.epochs
