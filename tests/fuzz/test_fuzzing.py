@@ -88,6 +88,12 @@ def test_an_impossible_spec_sets_a_sidecar_aside(tmp_path, options):
     assert ids(beside(tmp_path, "shardserve.json", document)) == [1]
 
 
+def test_a_fill_that_is_not_text_sets_its_spec_aside(tmp_path):
+    specs = {"id": {"spec": "Padded", "fill": "\ud800"}}
+    document = {"version": 1, "specs": specs, "class_names": {}}
+    assert ids(beside(tmp_path, "shardserve.json", document)) == [1]
+
+
 def test_a_vast_wrong_shape_is_a_clear_error(dataset_of):
     with pytest.raises(ss.ShardserveError, match="'raw'"):
         list(dataset_of([{"raw": b"ab"}]).batches(1, features={"raw": ss.Raw("uint8", 2**40)}))

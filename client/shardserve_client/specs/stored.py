@@ -127,7 +127,10 @@ class Padded(Numeric):
         type = _value_type(self, feature)
         layout = Layout(key, type, math.prod(self.shape) if keep_steps else None, keep_steps)
         default = _default_items(self, type, key)
-        fill = self.fill.encode() if isinstance(self.fill, str) else self.fill
+        try:
+            fill = self.fill.encode() if isinstance(self.fill, str) else self.fill
+        except UnicodeEncodeError:
+            raise RequestError(f"The fill {self.fill!r} is not valid text.") from None
 
         def build(columns: Sequence[Column]) -> Output:
             ragged, present = _read_rows(columns[0], type, self.shape, default)
