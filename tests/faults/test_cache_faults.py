@@ -26,7 +26,7 @@ from storage_support import (
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import indexer
+from shardserve.catalog import builder, indexer
 from shardserve.catalog.cache import Cache
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.reader import ColumnReader
@@ -140,7 +140,7 @@ def test_an_opened_dataset_outlasts_damage(tmp_path, cache, monkeypatch, parser,
     assert ids(dataset) == ALL
     if parser == "native":  # Healed, and not merely worked around.
         monkeypatch.delattr(ColumnReader, "read_with_protobuf")
-    monkeypatch.delattr(indexer.Indexer, "_build")
+    monkeypatch.delattr(builder.Builder, "_build")
     assert ids(dataset) == ALL
 
 
@@ -189,14 +189,14 @@ def test_a_long_repair_holds_up_no_thread_and_its_failure_is_heard(tmp_path, cac
 
 
 def test_the_cache_may_be_deleted_while_a_shard_is_indexed(tmp_path, cache, monkeypatch):
-    once, scan_shard = [cache], indexer.scan_shard
+    once, scan_shard = [cache], builder.scan_shard
 
     def deleting(file, scanner):
         if once:
             shutil.rmtree(once.pop())
         return scan_shard(file, scanner)
 
-    monkeypatch.setattr(indexer, "scan_shard", deleting)
+    monkeypatch.setattr(builder, "scan_shard", deleting)
     assert ids(shardserve.open(write_dataset(tmp_path / "d", "gzip"), threads=1)) == ALL
 
 

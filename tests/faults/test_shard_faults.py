@@ -18,7 +18,7 @@ from storage_support import (
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import indexer, reader
+from shardserve.catalog import builder, reader
 from shardserve.formats import shard as scanning
 from support import Server, ids, wait_until, write_file
 
@@ -117,12 +117,12 @@ def test_one_bad_read_while_indexing_condemns_nothing(tmp_path, monkeypatch, fau
 
 @pytest.mark.parametrize("fault", [flip, fail])
 def test_one_bad_read_while_inflating_condemns_nothing(tmp_path, monkeypatch, fault):
-    faults, contents = [fault], indexer.contents
+    faults, contents = [fault], builder.contents
 
     def unreliable(file, compression):
         return (faults.pop()(piece) if faults else piece for piece in contents(file, compression))
 
-    monkeypatch.setattr(indexer, "contents", unreliable)
+    monkeypatch.setattr(builder, "contents", unreliable)
     dataset = shardserve.open(write_dataset(tmp_path / "d", "gzip"), threads=1)
     assert ids(dataset) == list(range(RECORDS)) and not faults
 
@@ -163,7 +163,7 @@ def test_rot_that_changes_no_time_never_shifts_another_readers_records(
     tmp_path, monkeypatch, parser
 ):
     """The second index has one record fewer, for a shard that seems to be the same."""
-    for module in (shardserve.catalog.cache, indexer, reader):
+    for module in (shardserve.catalog.cache, builder, reader):
         monkeypatch.setattr(module, "stamp_of", lambda path: "unchanging")
     path = write_dataset(tmp_path / "d") / "0.tfrecord"
     first, second = (shardserve.open(path.parent, on_damage="skip") for _ in range(2))

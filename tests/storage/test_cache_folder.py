@@ -9,7 +9,7 @@ import pytest
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import indexer, portable, usage
+from shardserve.catalog import builder, portable, usage
 from shardserve.catalog.cache import Cache
 from shardserve.catalog.discovery import discover
 from support import Server, framed, ids, numbered, run_cli, wait_until, write_file, write_shard
@@ -36,7 +36,7 @@ def test_an_index_built_elsewhere_is_the_same_and_is_used(folder, tmp_path, monk
             c.slot(file.path).indexed().index for c in (Cache(tmp_path / "own", 0), cache)
         )
         assert own.read_bytes() == given.read_bytes()
-    monkeypatch.delattr(indexer.Indexer, "_build")
+    monkeypatch.delattr(builder.Builder, "_build")
     assert ids(shardserve.open(folder, cache_dir=cache.folder)) == list(range(6))
 
 
@@ -45,7 +45,7 @@ def test_an_index_published_beside_files_is_used_until_they_change(folder, tmp_p
     again = run_cli("index", folder, "--publish").stderr
     assert "of 0 new" in again and "Skipped" not in again
     with monkeypatch.context() as patch:
-        patch.delattr(indexer.Indexer, "_build")
+        patch.delattr(builder.Builder, "_build")
         assert ids(shardserve.open(folder, cache_dir=tmp_path / "new")) == list(range(6))
     write_shard(folder / "0.tfrecord", numbered(3, 7))
     assert ids(shardserve.open(folder, cache_dir=tmp_path / "newer")) == [7, 8, 9, 3, 4, 5]

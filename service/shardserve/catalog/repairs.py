@@ -8,8 +8,9 @@ from pathlib import Path
 
 from shardserve_client.errors import UnavailableError
 
+from .builder import Cancelled
 from .cache import Cache
-from .indexer import Cancelled, Indexer, Shard
+from .indexer import Indexer, Shard
 from .objects import in_background
 
 logger = logging.getLogger("shardserve")

@@ -12,9 +12,10 @@ from shardserve.formats.tally import Tally
 from shardserve.settings import Settings
 from shardserve_client.errors import ShardserveError
 
+from .builder import Cancelled
 from .cache import Cache
 from .entries import Entry
-from .indexer import Cancelled, Indexer, Shard
+from .indexer import Indexer, Shard
 from .schema import Contents
 from .snapshot import Snapshot, take_snapshot
 
