@@ -110,7 +110,7 @@ def test_the_index_is_that_of_one_process(data, tmp_path, capfd, monkeypatch):
     other = write_file(tmp_path / "other/other.tfrecord", damaged)
     arguments = ["index", data, other, "--json", "--on-damage", "skip", "--cache-dir"]
     alone = shardserve_here(capfd, *arguments, tmp_path / "alone")
-    monkeypatch.setattr("shardserve.catalog.indexer.scan_shard", refuse)
+    monkeypatch.setattr("shardserve.catalog.indexer.Indexer._scan", refuse)
     spread = shardserve_here(capfd, *arguments, tmp_path / "spread", "--ray", ADDRESS)
     assert json.loads(spread.out) == json.loads(alone.out)
     assert len(expected := contents(tmp_path / "alone", "*.index")) == 10
