@@ -21,13 +21,8 @@ _ORIENTATION = 0x0112
 _FAILURES = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 
-def decode_image(
-    data: memoryview, channels: int, dtype: str, exif: bool, region: jpeg.Region | None = None
-) -> Array:
-    """`[H, W, channels]`; pixels outside `region` may be left unwritten.
-
-    A float32 image is a PNG whose four channels are the float's bytes.
-    """
+def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Array:
+    """`[H, W, channels]`. A float32 image is a PNG whose four channels are the float's bytes."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_image(data, 4, "uint8", exif)).view("<f4")
     kind = _format(data)
@@ -36,7 +31,7 @@ def decode_image(
             check_size(*png.declared_size(data))
             data = memoryview(png.verified(data))
         if kind == "JPEG":
-            pixels = _decode_jpeg(data, channels, None if exif else region)
+            pixels = _decode_jpeg(data, channels)
         else:
             pixels = _decode_with_pillow(data, kind, channels, wide=dtype == "uint16")
     except Image.DecompressionBombError:
@@ -72,8 +67,8 @@ def check_size(height: int, width: int) -> None:
         raise Misfit("has no pixels")
 
 
-def _decode_jpeg(data: memoryview, channels: int, region: jpeg.Region | None) -> Array:
-    if (pixels := jpeg.decode_usual(data, channels, region)) is not None:
+def _decode_jpeg(data: memoryview, channels: int) -> Array:
+    if (pixels := jpeg.decode_usual(data, channels)) is not None:
         return pixels
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)

@@ -1,7 +1,6 @@
 """The usual JPEG by our own kernel, and any other by libjpeg-turbo. Their pixels are the same."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,23 +10,23 @@ from shardserve import native
 from shardserve_client.columns import Array
 from shardserve_client.specs.images import MAX_PIXELS
 
-Region = Callable[[int, int], tuple[slice, slice]]
-"""From a height and a width to the rows and columns that will be looked at."""
-
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 _JFIF_VERSION = re.compile(rb"\A(\xff\xe0..JFIF\0).", re.DOTALL)
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
 
 
-def decode_usual(data: memoryview, channels: int, region: Region | None) -> Array | None:
-    """None unless the kernel takes it. Pixels outside `region` are left unwritten."""
+def usual_size(data: memoryview, channels: int) -> tuple[int, int] | None:
+    """Height and width, if by its header the kernel may take it."""
     size = native.kernels.jpeg_size(data) if native.enabled and channels != 4 else None
-    if size is None or size[0] * size[1] > MAX_PIXELS:
+    return size if size and size[0] * size[1] <= MAX_PIXELS else None
+
+
+def decode_usual(data: memoryview, channels: int) -> Array | None:
+    """None unless the kernel takes it."""
+    if not (size := usual_size(data, channels)):
         return None
     pixels = np.empty((*size, channels), np.uint8)
-    rows, columns = region(*size) if region else (slice(0, None), slice(0, None))
-    is_done = native.kernels.decode_jpeg(data, rows.start, columns.start, pixels[rows, columns])
-    return pixels if is_done else None
+    return pixels if native.kernels.decode_jpeg(data, pixels) else None
 
 
 def decode_any(data: memoryview, colours: str) -> Array:

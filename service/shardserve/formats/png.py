@@ -37,7 +37,7 @@ def verified(data: memoryview) -> bytes:
         elif kind in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
             kept.append(bytes(whole))
     kinds = [chunk[4:8] for chunk in kept[1:]]
-    if data[12:16] != b"IHDR" or kinds.count(b"IHDR") != 1:
+    if bytes(data[12:16]) != b"IHDR" or kinds.count(b"IHDR") != 1:
         raise ValueError("it does not begin with its one header")
     if data[25] == _PALETTE and b"PLTE" not in kinds:
         raise ValueError("it has no palette")

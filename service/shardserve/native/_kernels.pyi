@@ -32,7 +32,7 @@ def read_batch(
     """The parts of each column, or else the first row that could not be read as requested."""
 
 def resample(*arrays: NDArray[Any]) -> None:
-    """Takes the source, the rows' places and weights, the columns', and the array to fill."""
+    """Takes the source, the array to fill, the rows' places and weights, and the columns'."""
 
 def bilinear(*arrays: NDArray[Any]) -> None:
     """The same, for uint8 and two taps, in fixed point."""
@@ -40,8 +40,11 @@ def bilinear(*arrays: NDArray[Any]) -> None:
 def jpeg_size(file: memoryview, /) -> tuple[int, int] | None:
     """Height and width, if its header is of the usual kind."""
 
-def decode_jpeg(file: memoryview, top: int, left: int, out: NDArray[np.uint8], /) -> bool:
-    """Fill `out`, of 1 or 3 channels, with a window on it; or decline, and leave it to libjpeg."""
+def decode_jpeg(file: memoryview, out: NDArray[np.uint8], /) -> bool:
+    """Fill `out`, of 1 or 3 channels; or decline, and leave the file to libjpeg."""
+
+def resize_jpeg(file: memoryview, *arguments: NDArray[Any] | tuple[int, int, int, int]) -> bool:
+    """`decode_jpeg` and `bilinear` at once. Last come a window's top, left, height and width."""
 
 def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
 def select_instructions(portable: bool, /) -> tuple[str, str]:

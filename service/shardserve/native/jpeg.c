@@ -23,12 +23,15 @@ typedef struct {
     Plane planes[3];
     const Jpeg *jpeg;
     const Picture *out;
-    size_t top, left;
+    const Blender *blender;
+    Window window;
     Span scan;
     uint8_t *coded, *coded_end; /* The present restart interval, unstuffed. */
     Bits bits;
     size_t mcus_left, interval_left, intervals_begun;
-    uint8_t *line;
+    uint8_t *lines[2];
+    size_t rows_in_lines[2]; /* Counted from one. */
+    size_t rows_written;
 } Decoder;
 
 static bool is_enabled;
@@ -93,15 +96,15 @@ static bool is_near(size_t start, size_t size, size_t window_start, size_t windo
 }
 
 AVX2 static bool read_mcu_row(Decoder *decoder, size_t row) {
-    const Picture *out = decoder->out;
+    Window window = decoder->window;
     size_t width = 8 * decoder->planes->across, height = 8 * decoder->planes->down;
     size_t columns = divide_up(decoder->jpeg->width, width);
-    bool is_row_near = is_near(row * height, height, decoder->top, out->height);
+    bool is_row_near = is_near(row * height, height, window.top, window.height);
     for (size_t column = 0; column < columns; column += 2) {
         if (!read_mcu(decoder, 0) || (column + 1 < columns && !read_mcu(decoder, 1))) return false;
-        bool is_wanted = is_row_near && is_near(column * width, 2 * width, decoder->left, out->width);
+        bool is_wanted = is_row_near && is_near(column * width, 2 * width, window.left, window.width);
         for (size_t i = 0; i < decoder->jpeg->component_count; i++)
-            empty_tiles(&decoder->planes[i], row, column, is_wanted && i < out->channels);
+            empty_tiles(&decoder->planes[i], row, column, is_wanted && i < decoder->out->channels);
     }
     return true;
 }
@@ -123,16 +126,16 @@ AVX2 INLINE void sum_chroma(const Jpeg *jpeg, Plane *plane, size_t y, size_t sta
     sums[width] = sums[width - 1];
 }
 
-AVX2 static void write_row(Decoder *decoder, size_t y) {
-    const Picture *out = decoder->out;
+/* The window's part of its row `number`. The last odd and even rows asked for stay at hand. */
+AVX2 static const uint8_t *pixel_row(Decoder *decoder, size_t number) {
     Plane *planes = decoder->planes;
+    size_t y = decoder->window.top + number, left = decoder->window.left;
+    size_t start = left & ~(size_t)1, end = left + decoder->window.width;
     const uint8_t *luma = row_of(planes, y);
-    uint8_t *target = out->data + (y - decoder->top) * out->stride, *line = decoder->line;
-    size_t left = decoder->left, start = left & ~(size_t)1, end = left + out->width;
-    if (out->channels == 1) {
-        memcpy(target, luma + left, out->width);
-        return;
-    }
+    if (decoder->out->channels == 1) return luma + left;
+    uint8_t *line = decoder->lines[y % 2];
+    if (decoder->rows_in_lines[y % 2] == y + 1) return line + 3 * left;
+    decoder->rows_in_lines[y % 2] = y + 1;
     if (decoder->jpeg->component_count == 1) {
         Run grey = {(Words){0} + 128, (Words){0} + 128};
         for (size_t x = start; x < end; x += 32) write_rgb(run_at(luma + x), grey, grey, line + 3 * x);
@@ -149,18 +152,29 @@ AVX2 static void write_row(Decoder *decoder, size_t y) {
             write_rgb(run_at(luma + x), run_between(cb + x / 2, even, odd),
                       run_between(cr + x / 2, even, odd), line + 3 * x);
     }
-    memcpy(target, line + 3 * left, 3 * out->width);
+    return line + 3 * left;
+}
+
+/* Go on with the output for as long as it needs only the picture's first `ready` rows. */
+static void write_rows(Decoder *decoder, size_t ready) {
+    const Picture *out = decoder->out;
+    const Blender *blender = decoder->blender;
+    for (size_t y; (y = decoder->rows_written) < out->height; decoder->rows_written++) {
+        size_t last = blender ? blender->down[y].second : y;
+        if (decoder->window.top + last >= ready) break;
+        const uint8_t *lower = pixel_row(decoder, last);
+        if (blender) blender_write(blender, y, pixel_row(decoder, blender->down[y].first), lower);
+        else memcpy(out->data + y * out->stride, lower, out->width * out->channels);
+    }
 }
 
 static bool read_scan(Decoder *decoder) {
     size_t height = 8 * decoder->planes->down, rows = divide_up(decoder->jpeg->height, height);
-    size_t y = decoder->top, bottom = y + decoder->out->height;
     decoder->mcus_left = rows * divide_up(decoder->jpeg->width, 8 * decoder->planes->across);
     for (size_t row = 0; row < rows; row++) {
         if (!read_mcu_row(decoder, row)) return false;
         /* The last row of pixels waits for the chroma below it. */
-        size_t ready = row + 1 < rows ? least(bottom, (row + 1) * height - 1) : bottom;
-        for (; y < ready; y++) write_row(decoder, y);
+        write_rows(decoder, (row + 1) * height - (row + 1 < rows));
     }
     return is_interval_spent(decoder);
 }
@@ -183,9 +197,9 @@ static bool prepare_planes(Decoder *decoder) {
     return true;
 }
 
-/* One allocation holds each plane's samples and sums, then the line, then the coded bytes. */
+/* One allocation holds each plane's samples and sums, then the lines, then the coded bytes. */
 static uint8_t *allocate_rows(Decoder *decoder) {
-    size_t stride = divide_up(decoder->jpeg->width, 64) * 64 + MARGIN, rows = 3;
+    size_t stride = divide_up(decoder->jpeg->width, 64) * 64 + MARGIN, rows = 6;
     for (size_t i = 0; i < 3; i++) rows += 16 * decoder->planes[i].down + 2;
     uint8_t *memory = malloc(rows * stride + span_size(decoder->scan) + ENTROPY_SLACK), *at = memory;
     if (!memory) return NULL;
@@ -195,14 +209,16 @@ static uint8_t *allocate_rows(Decoder *decoder) {
         at += (16 * plane->down + 2) * stride;
         plane->sums = (uint16_t *)(at - 2 * stride + MARGIN);
     }
-    decoder->line = at;
-    decoder->bits.next = decoder->coded = decoder->coded_end = at + 3 * stride;
+    decoder->lines[0] = at;
+    decoder->lines[1] = at + 3 * stride;
+    decoder->bits.next = decoder->coded = decoder->coded_end = at + 6 * stride;
     return memory;
 }
 
-bool jpeg_decode(const Jpeg *jpeg, size_t top, size_t left, const Picture *out) {
+bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out) {
     if (!is_enabled) return false;
-    Decoder decoder = {.jpeg = jpeg, .out = out, .top = top, .left = left, .scan = jpeg->scan};
+    Decoder decoder = {.jpeg = jpeg, .out = out, .blender = blender, .window = window,
+                       .scan = jpeg->scan};
     uint8_t *memory = prepare_planes(&decoder) ? allocate_rows(&decoder) : NULL;
     bool is_done = memory && read_scan(&decoder);
     free(memory);
@@ -216,6 +232,9 @@ void jpeg_select(bool portable) {
 }
 
 #else
-bool jpeg_decode(const Jpeg *jpeg, size_t top, size_t left, const Picture *out) { return false; }
+bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out) {
+    return false;
+}
+
 void jpeg_select(bool portable) {}
 #endif

@@ -23,9 +23,13 @@ typedef struct {
 
 bool jpeg_read_header(Span file, Jpeg *jpeg);
 
-/* Fill `out`, of 1 or 3 channels, with the pixels from `top` and `left` on. The whole scan is
- * read whatever the window, so the window never decides whether a file is taken. */
-bool jpeg_decode(const Jpeg *jpeg, size_t top, size_t left, const Picture *out);
+typedef struct {
+    size_t top, left, height, width;
+} Window;
+
+/* Fill `out`, of 1 or 3 channels, with the window: as it is, or else through `blender`, whose rows
+ * must go downwards. The whole scan is read, so the window never decides whether a file is taken. */
+bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out);
 
 void jpeg_select(bool portable);
 

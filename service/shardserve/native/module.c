@@ -313,100 +313,6 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
     return result;
 }
 
-/* Images */
-
-static bool as_picture(const Py_buffer *view, Picture *picture) {
-    if (view->ndim != 3 || (strcmp(view->format, "B") && strcmp(view->format, "f"))) return false;
-    const Py_ssize_t *shape = view->shape, *strides = view->strides, item = view->itemsize;
-    *picture = (Picture){view->buf, shape[0], shape[1], shape[2], strides[0], item == 4};
-    return shape[2] >= 1 && shape[2] <= 4 && strides[0] >= 0 &&
-           (shape[2] == 1 || strides[2] == item) && (shape[1] == 1 || strides[1] == shape[2] * item);
-}
-
-static bool as_taps(const Py_buffer *places, size_t outputs, Taps *taps) {
-    const Py_buffer *weights = places + 1;
-    *taps = (Taps){places->buf, weights->buf, outputs ? (size_t)places->len / 4 / outputs : 0};
-    return taps->count && places->len == weights->len && !strcmp(places->format, "i") &&
-           !strcmp(weights->format, "f");
-}
-
-static PyObject *run_resampler(PyObject *args,
-                               bool (*kernel)(const Picture *, Taps, Taps, const Picture *)) {
-    enum { SOURCE, ROWS, COLUMNS = 3, OUT = 5, ARRAYS };
-    Py_buffer views[ARRAYS];
-    int held = 0;
-    for (; held < ARRAYS; held++) {
-        int flags = held == SOURCE ? PyBUF_RECORDS_RO
-                    : held == OUT  ? PyBUF_RECORDS
-                                   : PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
-        PyObject *array = PyTuple_GetItem(args, held);
-        if (!array || PyObject_GetBuffer(array, &views[held], flags) < 0) break;
-    }
-    Picture source, out;
-    Taps down, across;
-    bool done = held == ARRAYS && as_picture(&views[SOURCE], &source) &&
-                as_picture(&views[OUT], &out) && source.channels == out.channels &&
-                source.is_float == out.is_float && as_taps(&views[ROWS], out.height, &down) &&
-                as_taps(&views[COLUMNS], out.width, &across);
-    if (done) {
-        Py_BEGIN_ALLOW_THREADS
-        done = kernel(&source, down, across, &out);
-        Py_END_ALLOW_THREADS
-    }
-    while (held--) PyBuffer_Release(&views[held]);
-    if (done) Py_RETURN_NONE;
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the pictures and taps do not fit");
-    return NULL;
-}
-
-static PyObject *py_resample(PyObject *module, PyObject *args) {
-    return run_resampler(args, resample);
-}
-
-static PyObject *py_bilinear(PyObject *module, PyObject *args) {
-    return run_resampler(args, bilinear);
-}
-
-static Span span_of(const Py_buffer *view) {
-    return (Span){view->buf, (const uint8_t *)view->buf + view->len};
-}
-
-static PyObject *jpeg_size(PyObject *module, PyObject *args) {
-    Py_buffer file;
-    Jpeg jpeg;
-    if (!PyArg_ParseTuple(args, "y*", &file)) return NULL;
-    bool is_usual = jpeg_read_header(span_of(&file), &jpeg);
-    PyBuffer_Release(&file);
-    return is_usual ? Py_BuildValue("nn", jpeg.height, jpeg.width) : Py_NewRef(Py_None);
-}
-
-static bool is_within(Py_ssize_t start, size_t size, size_t limit) {
-    return size && size <= limit && (size_t)start <= limit - size;
-}
-
-static PyObject *decode_jpeg(PyObject *module, PyObject *args) {
-    Py_buffer file, pixels;
-    Py_ssize_t top, left;
-    PyObject *array;
-    if (!PyArg_ParseTuple(args, "y*nnO", &file, &top, &left, &array)) return NULL;
-    if (PyObject_GetBuffer(array, &pixels, PyBUF_RECORDS) < 0) return refuse(&file, "");
-    Jpeg jpeg;
-    Picture out;
-    bool fits = jpeg_read_header(span_of(&file), &jpeg) && as_picture(&pixels, &out) &&
-                !out.is_float && out.channels % 2 && is_within(top, out.height, jpeg.height) &&
-                is_within(left, out.width, jpeg.width);
-    bool is_done = false;
-    if (fits) {
-        Py_BEGIN_ALLOW_THREADS
-        is_done = jpeg_decode(&jpeg, (size_t)top, (size_t)left, &out);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
-    if (!fits) return refuse(&file, "the window does not fit the JPEG");
-    PyBuffer_Release(&file);
-    return PyBool_FromLong(is_done);
-}
-
 /* The rest */
 
 static PyObject *permute(PyObject *module, PyObject *args) {
@@ -449,14 +355,12 @@ static PyMethodDef functions[] = {
     {"open_shards", open_shards, METH_VARARGS, NULL},
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
-    {"resample", py_resample, METH_VARARGS, NULL},
-    {"bilinear", py_bilinear, METH_VARARGS, NULL},
-    {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
-    {"decode_jpeg", decode_jpeg, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
+
+extern PyMethodDef image_functions[];
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1,
                                  .m_methods = functions};
@@ -467,5 +371,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     resample_select(false);
     jpeg_select(false);
     if (!(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec))) return NULL;
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddFunctions(module, image_functions) < 0) Py_CLEAR(module);
+    return module;
 }

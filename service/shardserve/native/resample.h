@@ -28,4 +28,26 @@ extern bool (*resample)(const Picture *source, Taps down, Taps across, const Pic
 /* The same for bytes and two taps that add up to one, in fixed point. */
 bool bilinear(const Picture *source, Taps down, Taps across, const Picture *out);
 
+/* An output's two source rows or columns, and their weights. */
+typedef struct {
+    uint32_t first, second;
+    int16_t weights[2];
+} Pair;
+
+typedef struct Vectors Vectors;
+
+/* `bilinear` a row at a time, for a source that is never held whole. */
+typedef struct {
+    Pair *down, *across;
+    Vectors *vectors;
+    const Picture *out;
+} Blender;
+
+/* `height` and `width` are the source's. It must be closed even if this fails. */
+bool blender_open(Blender *blender, size_t height, size_t width, Taps down, Taps across,
+                  const Picture *out);
+/* Make row `y` from the source rows that `down[y]` names. */
+void blender_write(const Blender *blender, size_t y, const uint8_t *upper, const uint8_t *lower);
+void blender_close(Blender *blender);
+
 #endif

@@ -23,6 +23,10 @@ class Axis(NamedTuple):
     offset: int
     size: int
 
+    def affine(self) -> tuple[float, float]:
+        """The scale and the shift from a stored place to one in the result."""
+        return self.resized / self.length, -self.start * self.resized / self.length - self.offset
+
 
 class Geometry(NamedTuple):
     down: Axis
@@ -30,17 +34,13 @@ class Geometry(NamedTuple):
     flipped: bool
 
     @property
-    def region(self) -> tuple[slice, slice]:
-        """The rows and columns of the source that are resized."""
-        rows, columns = (slice(a.start, a.start + a.length) for a in (self.down, self.across))
-        return rows, columns
+    def region(self) -> tuple[int, int, int, int]:
+        """The top, left, height and width of what is resized."""
+        return self.down.start, self.across.start, self.down.length, self.across.length
 
     def summary(self, height: int, width: int) -> tuple[float, ...]:
         """The scale and shift of x, those of y, the stored size, and the size made."""
-        (x_scale, x_shift), (y_scale, y_shift) = (
-            (a.resized / a.length, -a.start * a.resized / a.length - a.offset)
-            for a in (self.across, self.down)
-        )
+        (x_scale, x_shift), (y_scale, y_shift) = self.across.affine(), self.down.affine()
         if self.flipped:
             x_scale, x_shift = -x_scale, self.across.size - x_shift
         return x_scale, x_shift, y_scale, y_shift, height, width, self.down.size, self.across.size

@@ -1,34 +1,29 @@
 """Making images of stored values, through the cache."""
 
-import hashlib
+import secrets
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from shardserve.formats.images import check_size, decode_image
+from shardserve.formats.jpeg import usual_size
 from shardserve_client.columns import Array
 from shardserve_client.specs.images import Pixels
 from shardserve_client.specs.raw import Misfit, Shape, resolve, shapes_by_value
 
 from . import shared
-from .geometry import Luck, choose_geometry
-from .items import (
-    PARALLEL_BYTES,
-    Allowance,
-    Task,
-)
-from .resample import render
-from .shared import Cached
+from .geometry import Geometry, Luck, choose_geometry
+from .items import Allowance, Task, attempt_each
+from .resample import render, render_jpeg
 
 Made = tuple[Array, tuple[float, ...]]
 """Pixels, and their geometry's summary."""
 Key = tuple[bytes, str]
+Placing = tuple[Geometry, tuple[float, ...]]
 
-# A run's decoded images are all held at once, so large ones come in short runs.
-_RUN_IMAGES = 8
-_RUN_BYTES = 1 << 18
+_HASH_SEED = secrets.randbits(64)  # So that nobody can craft an image to pass for another.
 
 
 class Order(NamedTuple):
@@ -56,8 +51,12 @@ class Painter:
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)
         # With augmentation the cache holds the whole image, and otherwise the finished one.
         self._is_random = spec._is_random
-        self._is_cropping = spec.fit == "random_resized_crop"
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
+        self._is_plain = not (self._shapes or spec.exif or spec.antialias) and (
+            spec.interpolation,
+            stored.name,
+        ) == ("bilinear", "uint8")
+        self._placings: dict[tuple[int, int, Luck], Placing] = {}
         self._allowance = Allowance()
 
     def luck(self, row: int) -> Luck:
@@ -70,59 +69,42 @@ class Painter:
     def paint(self, orders: Sequence[Order], effort: int) -> tuple[dict[int, Made], dict[int, str]]:
         """What was made, and what went wrong, each by its order's number."""
         made: dict[int, Made] = {}
-        faults: dict[int, str] = {}
 
-        def work(run: int) -> None:
-            # A stage at a time: Python that runs straight after a codec is several times slower.
-            numbers = range(run * length, min(len(orders), (run + 1) * length))
-            keys = {number: self._key(orders[number].value) for number in numbers}
-            cached = {number: self._cache.get(key) for number, key in keys.items()}
-            self._task.cache_hits.extend(bool(cached[n]) for n in numbers if keys[n])
-            sources = {}
-            for number in numbers:
-                if self._is_cropping and self._cache.is_full:
-                    keys[number] = None  # So only the crop need be decoded.
-                try:
-                    hit = cached[number]
-                    sources[number] = (
-                        hit.pixels if hit else self._source(orders[number], keys[number])
-                    )
-                except Misfit as misfit:
-                    faults[number] = str(misfit)
-            for number, source in sources.items():
-                made[number] = self._finish(orders[number], source, keys[number], cached[number])
+        def work(number: int) -> None:
+            made[number] = self._paint_one(orders[number])
 
-        length = min(max(1, _RUN_BYTES * len(orders) // max(effort, 1)), _RUN_IMAGES)
-        shared.for_each(work, -(-len(orders) // length), effort >= len(orders) * PARALLEL_BYTES)
-        return made, faults
+        return made, attempt_each(work, len(orders), effort)
+
+    def _paint_one(self, order: Order) -> Made:
+        key = self._key(order.value)
+        if cached := self._cache.get(key):
+            self._task.cache_hits.append(True)
+            if self._is_random:
+                return self._render(cached.pixels, order)
+            if order.out is None:
+                return self._allowance.admit(cached.pixels), cached.summary
+            order.out[...] = cached.pixels
+            return order.out, cached.summary
+        if key:
+            self._task.cache_hits.append(False)
+        if key and self._is_random and not self._cache.is_full:
+            self._cache.put(key, source := self._source(order.value))
+            return self._render(source, order)
+        made = self._render_jpeg(order) or self._render(self._source(order.value), order)
+        if key and not self._is_random:
+            self._cache.put(key, *made)
+        return made
 
     def _key(self, value: int) -> Key | None:
         """Keyed by content, a hit is right for any dataset, view or replica."""
         if self._shapes or not self._cache.budget:
             return None
-        return hashlib.sha256(self._values[value]).digest(), self._cached_form
+        return xxh3_128_digest(self._values[value], _HASH_SEED), self._cached_form
 
-    def _source(self, order: Order, key: Key | None) -> Array:
-        data = self._values[order.value]
+    def _source(self, value: int) -> Array:
         if self._shapes:
-            return self._raw(data, self._shapes[order.value])
-        if key or not self._is_cropping:
-            return decode_image(data, *self._decoding)
-        return decode_image(data, *self._decoding, partial(self._region, order.luck))
-
-    def _region(self, luck: Luck, height: int, width: int) -> tuple[slice, slice]:
-        return choose_geometry(self._spec, height, width, luck).region
-
-    def _finish(self, order: Order, source: Array, key: Key | None, cached: Cached | None) -> Made:
-        if cached and not self._is_random:
-            if order.out is None:
-                return self._allowance.admit(source), cached.summary
-            order.out[...] = source
-            return order.out, cached.summary
-        pixels, summary = self._make(source, order.luck, order.out)
-        if key and not cached:
-            self._cache.put(key, source if self._is_random else pixels, summary)
-        return pixels, summary
+            return self._raw(self._values[value], self._shapes[value])
+        return decode_image(self._values[value], *self._decoding)
 
     def _shape_of(self, height: int, width: int) -> Shape:
         channels = self._spec.channels
@@ -130,14 +112,30 @@ class Painter:
             (height, width, channels) if self._spec.layout == "HWC" else (channels, height, width)
         )
 
-    def _make(self, source: Array, luck: Luck, out: Array | None) -> Made:
-        spec, (height, width, _) = self._spec, source.shape
-        geometry = choose_geometry(spec, height, width, luck)
+    def _as_hwc(self, out: Array) -> Array:
+        return out if self._spec.layout == "HWC" else out.transpose(1, 2, 0)
+
+    def _render(self, source: Array, order: Order) -> Made:
+        spec, (height, width, _), out = self._spec, source.shape, order.out
+        geometry, summary = self._place(height, width, order.luck)
         if out is None:
             out = self._allowance.admit(np.empty(self._shape_of(height, width), self.dtype))
-        target = out if spec.layout == "HWC" else out.transpose(1, 2, 0)
-        render(source, geometry, spec.interpolation, spec.antialias, target)
-        return out, geometry.summary(height, width)
+        render(source, geometry, spec.interpolation, spec.antialias, self._as_hwc(out))
+        return out, summary
+
+    def _render_jpeg(self, order: Order) -> Made | None:
+        """The commonest case, in one pass; or None if this is another."""
+        data, out = self._values[order.value], order.out
+        if out is None or not self._is_plain or not (size := usual_size(data, self._spec.channels)):
+            return None
+        geometry, summary = self._place(*size, order.luck)
+        return (out, summary) if render_jpeg(data, geometry, self._as_hwc(out)) else None
+
+    def _place(self, height: int, width: int, luck: Luck) -> Placing:
+        if not (placing := self._placings.get(key := (height, width, luck))):
+            geometry = choose_geometry(self._spec, height, width, luck)
+            placing = self._placings[key] = geometry, geometry.summary(height, width)
+        return placing
 
     def _raw(self, data: memoryview, shape: Shape | None) -> Array:
         try:

@@ -58,6 +58,22 @@ def render(
         _blend(source, rows, columns, out)
 
 
+def render_jpeg(data: memoryview, geometry: Geometry, out: Array) -> bool:
+    """As `render` would with plain bilinear, while decoding: only the region is turned into
+    pixels, and never more than two rows of them. False if the kernel declines."""
+    layout = _lay_out(geometry, "bilinear", False)
+    if layout is None or layout.taps is None:
+        return False
+    if layout.has_padding:
+        out[...] = 0
+        out = out[layout.target]
+    target, (rows, columns) = out if _has_packed_rows(out) else out.copy(), layout.taps
+    is_done = native.kernels.resize_jpeg(data, target, *rows, *columns, geometry.region)
+    if target is not out:
+        out[...] = target
+    return is_done
+
+
 @lru_cache(maxsize=256)
 def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Layout | None:
     """None if only padding shows."""
@@ -72,7 +88,7 @@ def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Lay
         taps = rows, _taps(across.length, across.resized, left, right, order, method, antialias)
     first = across.size - (right - across.offset) if flipped else left - across.offset
     return _Layout(
-        geometry.region,
+        (_span(down.start, down.length), _span(across.start, across.length)),
         (slice(top, bottom), slice(left, right)),
         (_span(top - down.offset, bottom - top), _span(first, right - left)),
         (bottom - top, right - left) != (down.size, across.size),
@@ -94,7 +110,7 @@ def _blend(
     if native.enabled:
         target = out if _has_packed_rows(out) else np.empty(out.shape, out.dtype)
         kernel = native.kernels.bilinear if in_fixed_point else native.kernels.resample
-        kernel(source if _has_packed_rows(source) else source.copy(), *rows, *columns, target)
+        kernel(source if _has_packed_rows(source) else source.copy(), target, *rows, *columns)
         if target is not out:
             out[...] = target
     elif in_fixed_point:
