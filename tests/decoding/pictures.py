@@ -7,6 +7,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from shardserve.pipeline.decode.geometry import Axis, Geometry
+
 
 def picture(height=37, width=53, channels=3, seed=0):
     """Gradients, hard edges and noise."""
@@ -72,3 +74,15 @@ def any_jpeg(random):
         optimize=bool(random.integers(2)),
         restart_marker_blocks=int(random.choice([0, 0, 1, 5])),
     )
+
+
+def any_geometry(pick, height, width):
+    """A region, resized, then cropped or padded. `pick` is a random.Random."""
+
+    def axis(stored):
+        start, end = pick.choice([(0, stored), sorted(pick.sample(range(stored + 1), 2))])
+        resized = pick.randint(1, 2 * stored + 9)
+        offset, size = pick.choice([(0, resized), (pick.randint(-9, 9), pick.randint(1, 50))])
+        return Axis(start, end - start, resized, offset, size)
+
+    return Geometry(axis(height), axis(width), pick.random() < 0.5)

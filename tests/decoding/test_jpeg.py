@@ -1,43 +1,45 @@
 """Our own JPEG kernel gives libjpeg-turbo's pixels, or declines."""
 
+from random import Random
+
 import numpy as np
 import pytest
 import simplejpeg
-from pictures import any_jpeg, encode, picture, read
+from pictures import any_geometry, any_jpeg, encode, picture, read
 
 import shardserve_client as ss
+from shardserve import native
+from shardserve.formats.jpeg import decode_usual
 from shardserve.native import kernels
 from shardserve.pipeline.decode import shared
+from shardserve.pipeline.decode.resample import render, render_jpeg
 
 pytestmark = pytest.mark.skipif(
-    not kernels.decode_jpeg(encode(picture(), "JPEG"), 0, 0, np.empty((1, 1, 3), np.uint8))
-    and kernels.select_instructions(False)[1] != "AVX2",
-    reason="the kernel needs AVX2",
+    not np._core._multiarray_umath.__cpu_features__.get("AVX2"), reason="the kernel needs AVX2"
 )
 
 
 def by_kernel(data, channels=3):
-    size = kernels.jpeg_size(data)
-    pixels = size and np.empty((*size, channels), np.uint8)
-    return pixels if size and kernels.decode_jpeg(data, 0, 0, pixels) else None
+    return decode_usual(memoryview(data), channels)
 
 
 def by_libjpeg(data, channels=3):
     return simplejpeg.decode_jpeg(data, {1: "GRAY", 3: "RGB"}[channels], fastdct=True)
 
 
-def test_any_window_of_any_usual_file():
-    random = np.random.default_rng(0)
+def test_any_usual_file_whole_and_resized():
+    random, pick, resized = np.random.default_rng(0), Random(0), 0
     for _ in range(400):
-        data, channels = any_jpeg(random), random.choice([1, 3, 3])
+        data, channels = any_jpeg(random), pick.choice([1, 3, 3])
         theirs = by_libjpeg(data, channels)
         assert np.array_equal(by_kernel(data, channels), theirs)
-        top, left = random.integers(theirs.shape[:2])
-        bottom, right = random.integers((top, left), theirs.shape[:2]) + 1
-        ours, expected = np.zeros_like(theirs), np.zeros_like(theirs)
-        assert kernels.decode_jpeg(data, top, left, ours[top:bottom, left:right])
-        expected[top:bottom, left:right] = theirs[top:bottom, left:right]
-        assert np.array_equal(ours, expected)
+        geometry = any_geometry(pick, *theirs.shape[:2])
+        ours, expected = np.ones((2, geometry.down.size, geometry.across.size, channels), np.uint8)
+        render(theirs, geometry, "bilinear", False, expected)
+        if render_jpeg(data, geometry, ours):
+            resized += 1
+            assert np.array_equal(ours, expected)
+    assert resized > 350
 
 
 def test_every_colour():
@@ -61,11 +63,33 @@ def test_a_damaged_file_is_declined_unless_libjpeg_finds_no_fault():
     assert 200 < taken < 2000
 
 
-def test_a_window_must_fit():
-    data = encode(picture(16, 16), "JPEG")
-    for top, left, shape in [(1, 0, (16, 1, 3)), (0, -1, (1, 1, 3)), (0, 0, (1, 17, 3))]:
-        with pytest.raises(ValueError, match="does not fit"):
-            kernels.decode_jpeg(data, top, left, np.empty(shape, np.uint8))
+def test_the_kernel_checks_its_arguments():
+    data, out = encode(picture(16, 16), "JPEG"), np.empty((2, 2, 3), np.uint8)
+    places, weights = np.array([[0, 1], [3, 4]], np.int32), np.full((2, 2), 0.5, np.float32)
+    assert kernels.resize_jpeg(data, out, places, weights, places, weights, (11, 0, 5, 5))
+    for rows, window in [
+        (places, (12, 0, 5, 5)),
+        (places, (0, -1, 5, 5)),
+        (places, (0, 0, 4, 5)),
+        (places[::-1].copy(), (0, 0, 5, 5)),
+    ]:
+        with pytest.raises(ValueError, match="do not fit"):
+            kernels.resize_jpeg(data, out, rows, weights, places, weights, window)
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.decode_jpeg(data, out)
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
+@pytest.mark.parametrize("layout", ["HWC", "CHW"])
+def test_one_pass_gives_what_two_do(dataset_of, monkeypatch, fit, layout):
+    monkeypatch.setattr(shared._current(), "cache", shared.PixelCache(0))
+    random = np.random.default_rng(3)
+    dataset = dataset_of([{"x": any_jpeg(random)} for _ in range(12)])
+    ours = read(dataset, spec := ss.Image((20, 30), fit=fit, layout=layout))
+    monkeypatch.setattr(native, "enabled", False)
+    theirs = read(dataset, spec)
+    assert np.array_equal(ours["x"], theirs["x"])
+    assert np.array_equal(ours.transforms["x"], theirs.transforms["x"])
 
 
 def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):

@@ -166,7 +166,6 @@ PLANS = {
     "brackets": (lambda: where("(" * 100_000), "more than 40 deep"),
     "negations": (lambda: where("not " * 40 + "n == 1"), "more than 40 deep"),
     "calls": (lambda: where("any(" * 100_000), "more than 40 deep"),
-    "long expression": (lambda: where("n == 1 or " * MANY + "n == 1"), "4,194,304 characters"),
     "long number": (lambda: where("n == " + "9" * MANY + "x"), "column 6"),
     "open quote": (lambda: where("text == '" + "a" * MANY), "never closed"),
     "ops": (lambda: plan(ops=[SPLIT] * 257), "at most 256"),

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from decoding.pictures import any_jpeg
+from decoding.pictures import any_geometry, any_jpeg
 from shardserve.formats import jpeg
 from shardserve.native import kernels
+from shardserve.pipeline.decode.resample import render, render_jpeg
 
 from .mutations import mutate_bytes
 
@@ -31,15 +32,13 @@ def case(pick, folder):
 def agrees(pick, data):
     if not (size := kernels.jpeg_size(data)) or size[0] * size[1] > MAX_PIXELS:
         return False
-    (top, bottom), (left, right) = (sorted(pick.sample(range(side + 1), 2)) for side in size)
     channels, colours = pick.choice([(1, "GRAY"), (3, "RGB"), (3, "RGB")])
-    window = np.empty((bottom - top, right - left, channels), np.uint8)
-    is_taken, whole = (
-        kernels.decode_jpeg(data, top, left, window),
-        jpeg.decode_usual(data, channels, None),
+    geometry, whole = any_geometry(pick, *size), jpeg.decode_usual(data, channels)
+    ours, theirs = (
+        np.empty((geometry.down.size, geometry.across.size, channels), "u1") for _ in "12"
     )
-    assert is_taken == (whole is not None)
-    if is_taken:
-        assert np.array_equal(whole, jpeg.decode_any(data, colours))
-        assert np.array_equal(window, whole[top:bottom, left:right])
-    return is_taken
+    if render_jpeg(data, geometry, ours):
+        render(whole, geometry, "bilinear", False, theirs)
+        assert np.array_equal(ours, theirs)
+    assert whole is None or np.array_equal(whole, jpeg.decode_any(data, colours))
+    return whole is not None

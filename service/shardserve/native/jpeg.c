@@ -11,7 +11,6 @@ enum { RST0 = 0xd0, EOI = 0xd9 };
 /* Two MCUs are read at a time, so that every block has a neighbour to share a tile with. */
 typedef struct {
     Tile quantisers, tiles[2][2];
-    const Huffman *huffman;
     size_t across, down;
     uint8_t *samples; /* Two rows of MCUs, used in turn. */
     size_t stride;
@@ -19,8 +18,16 @@ typedef struct {
     uint16_t dc;
 } Plane;
 
+/* Where one block of an MCU goes. */
+typedef struct {
+    const Huffman *huffman;
+    uint16_t *dc;
+    int16_t *block;
+} Slot;
+
 typedef struct {
     Plane planes[3];
+    Slot slots[2][7]; /* For the left MCU of the two, and the right. Each ends with a blank. */
     const Jpeg *jpeg;
     const Picture *out;
     const Blender *blender;
@@ -56,18 +63,12 @@ static bool begin_interval(Decoder *decoder) {
     return decoder->coded_end;
 }
 
-/* `side` is 0 for the left MCU of the two, and 1 for the right. */
-AVX2 __attribute__((noinline)) static bool read_mcu(Decoder *decoder, size_t side) {
+AVX2 __attribute__((noinline)) static bool read_mcu(Decoder *decoder, const Slot *slot) {
     if (!decoder->interval_left && !begin_interval(decoder)) return false;
     decoder->interval_left--;
     Bits bits = decoder->bits;
-    Plane *plane = decoder->planes, *end = plane + decoder->jpeg->component_count;
-    for (; plane < end; plane++)
-        for (size_t y = 0; y < plane->down; y++)
-            for (size_t x = side * plane->across; x < (side + 1) * plane->across; x++) {
-                int16_t *block = plane->tiles[y][x / 2].coefficients + x % 2 * 8;
-                if (!read_block(&bits, plane->huffman, &plane->dc, block)) return false;
-            }
+    for (; slot->block; slot++)
+        if (!read_block(&bits, slot->huffman, slot->dc, slot->block)) return false;
     decoder->bits = bits;
     return bits_left(&bits, decoder->coded_end) >= 0;
 }
@@ -101,7 +102,8 @@ AVX2 static bool read_mcu_row(Decoder *decoder, size_t row) {
     size_t columns = divide_up(decoder->jpeg->width, width);
     bool is_row_near = is_near(row * height, height, window.top, window.height);
     for (size_t column = 0; column < columns; column += 2) {
-        if (!read_mcu(decoder, 0) || (column + 1 < columns && !read_mcu(decoder, 1))) return false;
+        if (!read_mcu(decoder, decoder->slots[0])) return false;
+        if (column + 1 < columns && !read_mcu(decoder, decoder->slots[1])) return false;
         bool is_wanted = is_row_near && is_near(column * width, 2 * width, window.left, window.width);
         for (size_t i = 0; i < decoder->jpeg->component_count; i++)
             empty_tiles(&decoder->planes[i], row, column, is_wanted && i < decoder->out->channels);
@@ -182,17 +184,23 @@ static bool read_scan(Decoder *decoder) {
 static bool prepare_planes(Decoder *decoder) {
     static _Thread_local Huffman tables[3];
     const JpegComponent *components = decoder->jpeg->components;
+    Slot *next_slots[2] = {decoder->slots[0], decoder->slots[1]};
+    Huffman *huffman = NULL;
     for (size_t i = 0; i < decoder->jpeg->component_count; i++) {
         const JpegComponent *component = &components[i];
         Plane *plane = &decoder->planes[i];
         plane->across = component->across;
         plane->down = component->down;
         scale_quantisers(component->quantisers, &plane->quantisers);
-        bool shares = i && component->dc_table == component[-1].dc_table &&
-                      component->ac_table == component[-1].ac_table;
-        plane->huffman = shares ? plane[-1].huffman : &tables[i];
-        if (!shares && !huffman_build(&tables[i], component->dc_table, component->ac_table))
-            return false;
+        if (!i || component->dc_table != component[-1].dc_table ||
+            component->ac_table != component[-1].ac_table)
+            huffman = &tables[i];
+        if (!huffman_build(huffman, component->dc_table, component->ac_table)) return false;
+        for (size_t y = 0; y < plane->down; y++)
+            for (size_t x = 0; x < 2 * plane->across; x++) {
+                int16_t *block = plane->tiles[y][x / 2].coefficients + x % 2 * 8;
+                *next_slots[x / plane->across]++ = (Slot){huffman, &plane->dc, block};
+            }
     }
     return true;
 }

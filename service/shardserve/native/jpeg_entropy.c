@@ -70,7 +70,7 @@ static Step build_step(const Codes *codes, uint64_t index) {
         second.skip = 0;
     }
     unsigned unread = 64 - second.end;
-    return (Step){(uint8_t)second.end, (uint8_t)unread, (uint8_t)first.skip, (uint8_t)second.skip,
+    return (Step){(uint8_t)first.skip, (uint8_t)second.skip, (uint16_t)unread,
                   (int16_t)first.value, (uint16_t)((uint64_t)second.value - (index >> unread))};
 }
 
@@ -79,8 +79,10 @@ bool huffman_build(Huffman *huffman, const uint8_t *dc_table, const uint8_t *ac_
         return false;
     if (is_built_from(&huffman->ac, ac_table)) return true;
     if (!build_codes(&huffman->ac, ac_table, 255)) return false;
-    for (uint64_t index = 0; index < 1 << STEP_BITS; index++)
+    for (uint64_t index = 0; index < 1 << STEP_BITS; index++) {
         huffman->steps[index] = build_step(&huffman->ac, index << (64 - STEP_BITS));
+        huffman->lengths[index] = (uint8_t)(64 - huffman->steps[index].unread);
+    }
     return true;
 }
 

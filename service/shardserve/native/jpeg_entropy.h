@@ -23,8 +23,8 @@
 #define END_OF_BLOCK 128
 
 typedef struct {
-    uint8_t length, unread; /* The bits that it takes, and 64 less those. */
     uint8_t first_skip, second_skip;
+    uint16_t unread; /* 64, less the bits that it takes. */
     int16_t first;
     uint16_t second_bias;
 } Step;
@@ -40,6 +40,7 @@ typedef struct {
 typedef struct {
     Codes dc, ac;
     Step steps[1 << STEP_BITS];
+    uint8_t lengths[1 << STEP_BITS]; /* Apart, since each step waits for the last one's. */
 } Huffman;
 
 typedef struct {
@@ -103,11 +104,14 @@ INLINE unsigned skip_of(unsigned symbol) {
 }
 
 /* Declines if the first coefficient may be the block's last, or the step is for a long code. */
-INLINE bool take_step(Bits *in, const Step *step, size_t *position, int16_t *block) {
+INLINE bool take_step(Bits *in, const Huffman *huffman, size_t index, size_t *position,
+                      int16_t *block) {
+    unsigned length = huffman->lengths[index];
+    const Step *step = &huffman->steps[index];
     size_t first = *position + step->first_skip;
     if (UNLIKELY(first >= 63)) return false;
     uint16_t second = (uint16_t)((in->bits >> step->unread) + step->second_bias);
-    bits_drop(in, step->length);
+    bits_drop(in, length);
     *position = first + step->second_skip;
     block[zigzag[first]] = step->first;
     block[zigzag[*position]] = (int16_t)second;
@@ -122,12 +126,11 @@ INLINE bool read_block(Bits *in, const Huffman *huffman, uint16_t *dc, int16_t *
     block[0] = (int16_t)(*dc += (uint16_t)value);
     size_t position = 0;
     do {
-        const Step *step = &huffman->steps[in->bits >> (64 - STEP_BITS)];
+        size_t index = in->bits >> (64 - STEP_BITS);
         bits_refill(in);
-        if (take_step(in, step, &position, block)) {
+        if (take_step(in, huffman, index, &position, block)) {
             if (position >= 63) break;
-            if (take_step(in, &huffman->steps[in->bits >> (64 - STEP_BITS)], &position, block))
-                continue;
+            if (take_step(in, huffman, in->bits >> (64 - STEP_BITS), &position, block)) continue;
             bits_refill(in);
         }
         int symbol = read_symbol(in, &huffman->ac, &value);

@@ -17,7 +17,6 @@ from shardserve_client.errors import RequestError
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 _MAX_DEPTH = 40
-_MAX_LENGTH = 1 << 22
 _TOKEN = re.compile(
     r"""(?P<number>[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))
     |(?P<string>b?(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'))
@@ -52,8 +51,6 @@ def fault(text: str, at: int, problem: str, code: str = "bad_expression") -> Req
 
 
 def parse(text: str) -> Node:
-    if len(text) > _MAX_LENGTH:
-        raise fault(text, _MAX_LENGTH, f"an expression may have {_MAX_LENGTH:,} characters")
     parser = _Parser(text)
     tree = parser.condition()
     if parser.token.kind != "end":
