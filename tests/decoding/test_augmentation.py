@@ -19,8 +19,9 @@ RANDOM = ss.Image(16, fit="random_resized_crop", flip=True)
 @pytest.fixture
 def decodes(monkeypatch):
     """The images that are really decoded, from an empty cache on."""
-    seen, decode_image = [], painter.decode_image
+    seen, decode_image, render_jpeg = [], painter.decode_image, painter.render_jpeg
     monkeypatch.setattr(painter, "decode_image", lambda *a: seen.append(a) or decode_image(*a))
+    monkeypatch.setattr(painter, "render_jpeg", lambda *a: render_jpeg(*a) and not seen.append(a))
     monkeypatch.setattr(shared, "_shared", None)
     return seen
 

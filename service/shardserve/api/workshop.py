@@ -57,8 +57,10 @@ class Workshop:
         reuse_freed_memory()
         allocator.limit_arenas(settings.threads + 1)
         self.pool = ThreadPoolExecutor(settings.threads, "shardserve-build")
-        self.depth = settings.threads + 1
-        """The tasks with which one stream keeps every thread busy."""
+        self._busy_tasks = settings.threads + 1
+        """The fewest with which every thread can work while one is being sent."""
+        self.depth = self._busy_tasks + 2
+        """The tasks that one stream may have. The spare ones ride out a socket's fits and starts."""
         self._open_streams = 0
         self.is_closing = False
         self._settings = settings
@@ -121,12 +123,12 @@ class Workshop:
     @property
     def _slots(self) -> int:
         """More than the threads, so that they have work while the event loop is busy."""
-        return 2 * self.depth
+        return 2 * self._busy_tasks
 
     @property
     def _has_memory(self) -> bool:
         # A few may always build, or one slow reader of huge batches would hold up all the rest.
-        return self._held_bytes < self._budget or self._holding < self.depth
+        return self._held_bytes < self._budget or self._holding < self._busy_tasks
 
     def _start_waiting(self) -> None:
         while self._waiting and self._building < self._slots and self._has_memory:
