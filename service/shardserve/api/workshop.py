@@ -60,7 +60,7 @@ class Workshop:
         self._busy_tasks = settings.threads + 1
         """The fewest with which every thread can work while one is being sent."""
         self.depth = self._busy_tasks + 2
-        """The tasks that one stream may have. The spare ones ride out a socket's fits and starts."""
+        """The tasks that one stream may have. The spare ones ride out the pauses of a socket."""
         self._open_streams = 0
         self.is_closing = False
         self._settings = settings

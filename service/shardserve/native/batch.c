@@ -1,8 +1,10 @@
 #include "batch.h"
 
+#include <sys/param.h>
+
 #include "keys.h"
 
-#define PREFETCH_BYTES 1024
+#define PREFETCH_ROWS 32
 #define SAMPLE_ROWS 8
 #define MAX_PADDED_SIZE 64
 
@@ -144,9 +146,10 @@ static Status read_places(Batch *batch, Lookup *lookup, const Place *places, siz
     Buffer record = {0};
     Status status = OK;
     for (size_t row = 0, done = 0; status == OK && row < batch->rows; row++) {
-        /* First the page's address, then its bytes. */
-        if (row + 8 < batch->rows) place_prefetch(&places[row + 8], 0);
-        if (row + 2 < batch->rows) place_prefetch(&places[row + 2], PREFETCH_BYTES);
+        size_t ahead = row + 2;
+        if (ahead < batch->rows && row % PREFETCH_ROWS == 0)
+            places_prefetch_pages(&places[ahead], MIN(PREFETCH_ROWS, batch->rows - ahead));
+        if (ahead < batch->rows) place_prefetch(&places[ahead]);
         if (row == SAMPLE_ROWS) extrapolate(batch, done, total);
         size_t length = places[row].entry.length;
         batch->failed_row = row;

@@ -14,6 +14,7 @@
 #include "checksum.h"
 
 #define COLD_BATCHES 4
+#define PREFETCH_BYTES 4096
 /* Linux cuts advice to the device's read-ahead, which may be this little. */
 #define ADVICE_BYTES (128 << 10)
 /* Asking for so much costs little beside copying it, and faulting it in page by page a lot. */
@@ -168,12 +169,24 @@ void shards_end_reads(Shards *shards, long began) {
     else if (shards->cold > 0) shards->cold--;
 }
 
-void place_prefetch(const Place *place, size_t most) {
+/* Into the second-level cache, which can wait for more lines at once than the first. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+
+void places_prefetch_pages(const Place *places, size_t count) {
+    for (const Place *place = places; place < places + count; place++) {
+        const File *file = &place->shard->data;
+        if (!is_mapped(file, place->entry.offset, HEADER_SIZE + (size_t)place->entry.length)) continue;
+        PREFETCH(file->map + place->entry.offset + HEADER_SIZE);
+        PREFETCH(file->map + place->entry.offset + HEADER_SIZE + place->entry.length);
+    }
+}
+
+void place_prefetch(const Place *place) {
     const File *file = &place->shard->data;
-    size_t size = place->entry.length < most ? place->entry.length : most;
-    if (!is_mapped(file, place->entry.offset, size + HEADER_SIZE)) return;
-    for (size_t at = 0; at < size + HEADER_SIZE; at += 64)
-        __builtin_prefetch(file->map + place->entry.offset + at);
+    size_t size = MIN(place->entry.length, PREFETCH_BYTES);
+    if (!is_mapped(file, place->entry.offset, HEADER_SIZE + size)) return;
+    const uint8_t *payload = file->map + place->entry.offset + HEADER_SIZE;
+    for (size_t at = 64; at < size; at += 64) PREFETCH(payload + at);
 }
 
 bool place_read(const Place *place, uint8_t *out) {

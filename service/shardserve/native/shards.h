@@ -47,8 +47,12 @@ bool shards_locate(const Shards *shards, int64_t number, Place *place);
 long shards_begin_reads(Shards *shards, const Place *places, size_t count);
 void shards_end_reads(Shards *shards, long began);
 
-/* Start loading the record's header, and at `most` so many bytes of its payload. */
-void place_prefetch(const Place *place, size_t most);
+/* Start loading both ends of each record. Finding a page's address stalls the processor, but it
+ * finds several at once when they are asked for together. */
+void places_prefetch_pages(const Place *places, size_t count);
+
+/* Start loading what lies between the ends, or the first few thousand bytes of it. */
+void place_prefetch(const Place *place);
 
 /* Copy the payload to `out` and check the copy against the index, so that nothing done to the
  * file, before or after, can change what is parsed. */
