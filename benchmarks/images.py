@@ -93,6 +93,9 @@ def compare(case: str, options: Options) -> list[list[str]]:
     for _ in range(options.rounds):
         with serving(options.data / name) as server:
             rates = measure("images.py", "shardserve", server.url, case, options.seconds)
+        with serving(options.data / name, "--decode-cache", 0) as server:
+            uncached = measure("images.py", "shardserve", server.url, case, options.seconds)
+        rates["no cache"] = uncached["later"]
         rates |= measure("images.py", "tensorflow", options.data, case, options.seconds)
         if case == name:
             rates |= peer_rates(name, options, with_dali=name == "jpeg")
@@ -109,7 +112,7 @@ def compare(case: str, options: Options) -> list[list[str]]:
         ]
         return [f"{case}, {epoch}", f"{rates[epoch]:,.0f}", *cells]
 
-    return [row("first", PEERS), row("later", (*PEERS, "tf.data, cached"))]
+    return [row("first", PEERS), row("later", (*PEERS, "tf.data, cached")), row("no cache", PEERS)]
 
 
 def run(options: Options) -> None:
