@@ -37,6 +37,9 @@ def resample(*arrays: NDArray[Any]) -> None:
 def bilinear(*arrays: NDArray[Any]) -> None:
     """The same, for uint8 and two taps, in fixed point."""
 
+def copy_each(sources: list[NDArray[Any]], targets: list[NDArray[Any]], /) -> None:
+    """The bytes of each contiguous array, to its target."""
+
 def jpeg_size(file: memoryview, /) -> tuple[int, int] | None:
     """Height and width, if its header is of the usual kind."""
 

@@ -140,7 +140,34 @@ static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
     return finish(&given, fits, is_done ? Py_True : Py_False);
 }
 
+static PyObject *copy_each(PyObject *module, PyObject *args) {
+    PyObject *lists[2];
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &lists[0], &PyList_Type, &lists[1])) return NULL;
+    Py_ssize_t count = 2 * PyList_Size(lists[0]), held = 0;
+    Py_buffer *views = malloc((size_t)(count + 1) * sizeof *views); /* A source, its target... */
+    if (!views) return PyErr_NoMemory();
+    for (; held < count; held++) {
+        PyObject *array = PyList_GetItem(lists[held % 2], held / 2);
+        int flags = held % 2 ? PyBUF_WRITABLE : PyBUF_SIMPLE;
+        if (!array || PyObject_GetBuffer(array, &views[held], flags) < 0) break;
+    }
+    bool fits = held == count;
+    for (Py_ssize_t i = 0; fits && i < count; i += 2) fits = views[i].len == views[i + 1].len;
+    if (fits && count) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count; i += 2)
+            memmove(views[i + 1].buf, views[i].buf, (size_t)views[i].len);
+        Py_END_ALLOW_THREADS
+    }
+    while (held--) PyBuffer_Release(&views[held]);
+    free(views);
+    if (fits) Py_RETURN_NONE;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the arrays differ in size");
+    return NULL;
+}
+
 PyMethodDef image_functions[] = {
+    {"copy_each", copy_each, METH_VARARGS, NULL},
     {"resample", py_resample, METH_VARARGS, NULL},
     {"bilinear", py_bilinear, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from shardserve import native
 from shardserve.formats.images import check_size, decode_image
 from shardserve.formats.jpeg import usual_size
 from shardserve_client.columns import Array
@@ -17,6 +18,7 @@ from . import shared
 from .geometry import Geometry, Luck, choose_geometry
 from .items import Allowance, Task, attempt_each
 from .resample import render, render_jpeg
+from .shared import Cached
 
 Made = tuple[Array, tuple[float, ...]]
 """Pixels, and their geometry's summary."""
@@ -68,25 +70,36 @@ class Painter:
 
     def paint(self, orders: Sequence[Order], effort: int) -> tuple[dict[int, Made], dict[int, str]]:
         """What was made, and what went wrong, each by its order's number."""
-        made: dict[int, Made] = {}
+        keys = [self._key(order.value) for order in orders]
+        found = list(map(self._cache.get, keys))
+        self._task.cache_hits.extend(bool(hit) for hit, key in zip(found, keys, strict=True) if key)
+        made = {} if self._is_random else self._copy_finished(orders, found)
+        left = [number for number in range(len(orders)) if number not in made]
 
-        def work(number: int) -> None:
-            made[number] = self._paint_one(orders[number])
+        def work(place: int) -> None:
+            order, key, cached = orders[n := left[place]], keys[n], found[n]
+            made[n] = self._render(cached.pixels, order) if cached else self._decode(order, key)
 
-        return made, attempt_each(work, len(orders), effort)
+        faults = attempt_each(work, len(left), effort * len(left) // max(len(orders), 1))
+        return made, {left[place]: fault for place, fault in faults.items()}
 
-    def _paint_one(self, order: Order) -> Made:
-        key = self._key(order.value)
-        if cached := self._cache.get(key):
-            self._task.cache_hits.append(True)
-            if self._is_random:
-                return self._render(cached.pixels, order)
-            if order.out is None:
-                return self._allowance.admit(cached.pixels), cached.summary
-            order.out[...] = cached.pixels
-            return order.out, cached.summary
-        if key:
-            self._task.cache_hits.append(False)
+    def _copy_finished(
+        self, orders: Sequence[Order], found: list[Cached | None]
+    ) -> dict[int, Made]:
+        made, sources, targets = {}, [], []
+        for number, cached in enumerate(found):
+            if not cached:
+                continue
+            if (out := orders[number].out) is None:
+                made[number] = self._allowance.admit(cached.pixels), cached.summary
+            else:
+                made[number] = out, cached.summary
+                sources.append(cached.pixels)
+                targets.append(out)
+        _copy_each(sources, targets)
+        return made
+
+    def _decode(self, order: Order, key: Key | None) -> Made:
         if key and self._is_random and not self._cache.is_full:
             self._cache.put(key, source := self._source(order.value))
             return self._render(source, order)
@@ -157,3 +170,12 @@ class Painter:
         if pixels.dtype == np.int64 and (converted != pixels).any():
             raise Misfit(f"has values that {self.dtype} cannot hold; see stored_dtype")
         return converted
+
+
+def _copy_each(sources: list[Array], targets: list[Array]) -> None:
+    """NumPy would give up Python's lock, and fight to win it back, for each one."""
+    if native.enabled:
+        native.kernels.copy_each(sources, targets)
+    else:
+        for source, target in zip(sources, targets, strict=True):
+            target[...] = source
