@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, NDArray
 
 from .arguments import whole_number
@@ -66,17 +65,16 @@ class Ragged:
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_number("length", length, longest)
         dense = np.zeros((len(self), length, *items.shape[1:]), items.dtype)
-        value = _fill_value(fill, items)
-        if items.dtype == object or any(value.tobytes()):
-            dense.fill(value)
+        if items.dtype.kind not in "biuf" or type(fill) is not int or fill:
+            dense.fill(_fill_value(fill, items))
         dense[_leading_mask(lengths, length)] = items
         return dense
 
 
 def _leading_mask(lengths: Array, width: int) -> Array:
     """Row `i` is true in its first `lengths[i]` places. Copying windows beats comparing."""
-    edge = np.arange(2 * width) < width
-    mask: Array = as_strided(edge, (width + 1, width), (1, 1))[width - lengths]
+    edge = b"\1" * width + bytes(width)
+    mask: Array = np.ndarray((width + 1, width), bool, edge, 0, (1, 1))[width - lengths]
     return mask
 
 
