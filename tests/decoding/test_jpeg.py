@@ -92,6 +92,13 @@ def test_one_pass_gives_what_two_do(dataset_of, monkeypatch, fit, layout):
     assert np.array_equal(ours.transforms["x"], theirs.transforms["x"])
 
 
+def test_copying_checks_sizes():
+    source, target = np.arange(6, dtype=np.uint8), np.zeros(6, np.uint8)
+    with pytest.raises(ValueError, match="differ in size"):
+        kernels.copy_each([source, source], [target, target[:5]])
+    assert not target.any()
+
+
 def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):
     """With no room to keep a whole image, only its crop is decoded."""
     random = np.random.default_rng(2)

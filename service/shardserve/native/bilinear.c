@@ -73,10 +73,10 @@ AVX2 INLINE __m256i blend_group(const uint8_t *upper, const uint8_t *lower, cons
                                 __m256i weights) {
     __m256i levels[4];
     for (int i = 0; i < 4; i++) {
-        __m256i both = _mm256_blend_epi16(_mm256_srli_epi32(blend_across(upper, group, i), 7),
-                                          _mm256_slli_epi32(blend_across(lower, group, i), 16 - 7), 0xaa);
-        __m256i sums = _mm256_add_epi32(_mm256_madd_epi16(both, weights), _mm256_set1_epi32(HALF_A_LEVEL));
-        levels[i] = _mm256_srli_epi32(sums, 21);
+        __m256i low = _mm256_srli_epi32(blend_across(upper, group, i), 7);
+        __m256i high = _mm256_slli_epi32(blend_across(lower, group, i), 16 - 7);
+        __m256i sums = _mm256_madd_epi16(_mm256_blend_epi16(low, high, 0xaa), weights);
+        levels[i] = _mm256_srli_epi32(_mm256_add_epi32(sums, _mm256_set1_epi32(HALF_A_LEVEL)), 21);
     }
     return _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
                                _mm256_packs_epi32(levels[2], levels[3]));
