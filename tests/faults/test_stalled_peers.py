@@ -16,6 +16,7 @@ import trustme
 import uvicorn
 
 import shardserve_client as ss
+from shardserve.api import workshop
 from shardserve.api.app import create_app
 from shardserve.api.workshop import Run, Workshop
 from shardserve.catalog.catalog import Catalog
@@ -119,9 +120,37 @@ def test_many_paused_readers_stay_within_the_memory_for_streams(shard):
         assert peak - before < 200e6
 
 
-def test_tasks_start_in_order_and_only_while_memory_lasts():
+@contextlib.contextmanager
+def workshop_of_six_streams():
+    shop = Workshop(Settings(threads=1, stream_memory=1000))
+    with shop.pool, contextlib.ExitStack() as streams:
+        for _ in range(6):
+            streams.enter_context(shop.admitting())
+        yield shop
+
+
+def test_readers_that_keep_all_the_memory_shut_nobody_out(monkeypatch):
     async def check():
-        shop, started = Workshop(Settings(threads=1, stream_memory=1000)), []
+        with workshop_of_six_streams() as shop:
+
+            def submit(size):
+                return shop.submit(lambda: Run(Cursor(0, 0), size=size), size)
+
+            await asyncio.gather(*(submit(600).result for _ in range(2)))
+            large, unknown, modest = submit(600), submit(0), submit(100)
+            await modest.result
+            assert not large.is_built and not unknown.is_built
+            monkeypatch.setattr(workshop, "_OVERDRAFT_SECONDS", 0.01)
+            await asyncio.gather(large.result, unknown.result)
+
+    asyncio.run(asyncio.wait_for(check(), 30))
+
+
+def test_tasks_start_in_order_and_only_while_memory_lasts(monkeypatch):
+    monkeypatch.setattr(workshop, "_OVERDRAFT_SECONDS", 600)
+
+    async def check(shop):
+        started = []
 
         def build(number):
             started.append(number)
@@ -140,9 +169,12 @@ def test_tasks_start_in_order_and_only_while_memory_lasts():
         for number in (2, 4, 5):
             shop.release(tasks[number])
         assert shop.can_spare(500) and shop.patience() == 60
-        shop.pool.shutdown()
 
-    asyncio.run(check())
+    async def run():
+        with workshop_of_six_streams() as shop:
+            await check(shop)
+
+    asyncio.run(run())
 
 
 @pytest.mark.slow

@@ -90,3 +90,10 @@ def test_urls_that_cannot_be_read_say_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ss.RequestError, match=r"shardserve\[cloud\]"):
         discover(["s3://without-obstore/data"])
+
+
+def test_copies_that_an_older_release_inflated_make_way(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDSERVE_CACHE_SIZE", "10000")
+    old = write_file(tmp_path / "cache/shards-v1/shard/stamp.inflated", bytes(10_000))
+    dataset = shardserve.open(folder, cache_dir=tmp_path / "cache")
+    assert ids(dataset) == list(range(6)) and not old.exists()

@@ -24,6 +24,7 @@ from . import allocator, metrics
 _RUN_BYTES = 2 << 20
 _PATIENCE_WHEN_FULL = 2.0
 _PATIENCE_WHEN_IN_THE_WAY = 0.5
+_OVERDRAFT_SECONDS = 1.0
 _TRIM_SECONDS = 5.0
 
 
@@ -68,6 +69,7 @@ class Workshop:
         self._waiting: deque[Task] = deque()
         self._building = self._holding = self._held_bytes = 0
         self._trimming: asyncio.TimerHandle | None = None
+        self._overdraft: asyncio.TimerHandle | None = None
 
     def require_room(self) -> None:
         if self._open_streams >= self._settings.max_streams:
@@ -131,13 +133,34 @@ class Workshop:
         return self._held_bytes < self._budget or self._holding < self._busy_tasks
 
     def _start_waiting(self) -> None:
-        while self._waiting and self._building < self._slots and self._has_memory:
-            task = self._waiting.popleft()
-            work = asyncio.get_running_loop().run_in_executor(self.pool, self._build, task)
-            work.add_done_callback(partial(self._finish, task))
-            self._building += 1
-            self._holding += 1
-            self._held_bytes += task.size
+        while self._waiting and self._building < self._slots:
+            if not (task := self._waiting[0] if self._has_memory else self._first_modest()):
+                loop = asyncio.get_running_loop()
+                self._overdraft = self._overdraft or loop.call_later(
+                    _OVERDRAFT_SECONDS, self._overdraw
+                )
+                return
+            self._start(task)
+
+    def _first_modest(self) -> Task | None:
+        """A stream that keeps to its share need not wait for those that do not."""
+        share = 2 * self.run_bytes()
+        return next((task for task in self._waiting if 0 < task.size <= share), None)
+
+    def _overdraw(self) -> None:
+        """Readers that are slow, but never pause, could otherwise keep the rest out for good."""
+        self._overdraft = None
+        if self._waiting and not self._has_memory and not self.is_closing:
+            self._start(self._waiting[0])
+        self._start_waiting()
+
+    def _start(self, task: Task) -> None:
+        self._waiting.remove(task)
+        work = asyncio.get_running_loop().run_in_executor(self.pool, self._build, task)
+        work.add_done_callback(partial(self._finish, task))
+        self._building += 1
+        self._holding += 1
+        self._held_bytes += task.size
 
     @staticmethod
     def _build(task: Task) -> Run | None:

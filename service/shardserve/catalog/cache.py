@@ -248,8 +248,9 @@ class Cache:
         return max(total - self._budget, size - self._free())
 
     def _copies(self) -> dict[Path, os.stat_result]:
+        """Of any format version, so that those an upgrade leaves behind can be evicted."""
         copies = {}
-        for path in self._shards.glob("*/*.inflated*"):
+        for path in self.folder.glob("shards-v*/*/*.inflated*"):
             with contextlib.suppress(OSError):
                 copies[path] = path.stat()
         return copies

@@ -35,7 +35,7 @@ from .recognition import by_split, name_of, recognise
 from .shards import Sharding
 from .sources import expand, files_in
 
-_VERSION = 1
+_VERSION = 2
 
 Reporting = Callable[[], AbstractContextManager[Report]]
 
