@@ -27,14 +27,15 @@ class Lease:
         if self._is_closed:
             return
         path = self._cache.folder / FOLDER / uuid.uuid4().hex
-        with self._cache.writing():
+        with self._cache.writing(), contextlib.ExitStack() as on_failure:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with self._cache.create(path) as file:
-                file.write(b"\0".join(bytes(shard.resolve()) for shard in shards))
-                lock = os.fdopen(os.dup(file.fileno()), "wb")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            file = on_failure.enter_context(_create_locked(path))
+            on_failure.callback(path.unlink, missing_ok=True)
+            file.write(b"\0".join(bytes(shard.resolve()) for shard in shards))
+            file.flush()
+            on_failure.pop_all()
         self._release()
-        self._held = path, lock
+        self._held = path, file
 
     def close(self) -> None:
         self._is_closed = True
@@ -45,6 +46,16 @@ class Lease:
         if held:
             with contextlib.suppress(OSError), held[1]:
                 held[0].unlink()
+
+
+def _create_locked(path: Path) -> BinaryIO:
+    """In place, so that a killed process leaves only a dead lease, which pruning clears."""
+    while True:
+        file = path.open("wb")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()  # Not locked yet, it was taken for dead.
 
 
 def leased_shards(cache: Path, clears: bool = False) -> set[Path]:

@@ -18,7 +18,6 @@ from . import shared
 from .geometry import Geometry, Luck, choose_geometry
 from .items import Allowance, Task, attempt_each
 from .resample import render, render_jpeg
-from .shared import Cached
 
 Made = tuple[Array, tuple[float, ...]]
 """Pixels, and their geometry's summary."""
@@ -71,23 +70,20 @@ class Painter:
     def paint(self, orders: Sequence[Order], effort: int) -> tuple[dict[int, Made], dict[int, str]]:
         """What was made, and what went wrong, each by its order's number."""
         keys = [self._key(order.value) for order in orders]
-        found = list(map(self._cache.get, keys))
-        self._task.cache_hits.extend(bool(hit) for hit, key in zip(found, keys, strict=True) if key)
-        made = {} if self._is_random else self._copy_finished(orders, found)
+        made = {} if self._is_random else self._copy_finished(orders, keys)
         left = [number for number in range(len(orders)) if number not in made]
 
         def work(place: int) -> None:
-            order, key, cached = orders[n := left[place]], keys[n], found[n]
-            made[n] = self._render(cached.pixels, order) if cached else self._decode(order, key)
+            number = left[place]
+            made[number] = self._make(orders[number], keys[number])
 
         faults = attempt_each(work, len(left), effort * len(left) // max(len(orders), 1))
         return made, {left[place]: fault for place, fault in faults.items()}
 
-    def _copy_finished(
-        self, orders: Sequence[Order], found: list[Cached | None]
-    ) -> dict[int, Made]:
+    def _copy_finished(self, orders: Sequence[Order], keys: list[Key | None]) -> dict[int, Made]:
+        """Those that the cache holds, all at once."""
         made, sources, targets = {}, [], []
-        for number, cached in enumerate(found):
+        for number, cached in enumerate(map(self._cache.get, keys)):
             if not cached:
                 continue
             if (out := orders[number].out) is None:
@@ -97,9 +93,17 @@ class Painter:
                 sources.append(cached.pixels)
                 targets.append(out)
         _copy_each(sources, targets)
+        self._task.cache_hits.extend([True] * len(made))
         return made
 
-    def _decode(self, order: Order, key: Key | None) -> Made:
+    def _make(self, order: Order, key: Key | None) -> Made:
+        cached = self._cache.get(key)
+        if cached and not self._is_random:  # An earlier row of this batch had the same image.
+            return self._copy_finished([order], [key])[0]
+        if key:
+            self._task.cache_hits.append(bool(cached))
+        if cached:
+            return self._render(cached.pixels, order)
         if key and self._is_random and not self._cache.is_full:
             self._cache.put(key, source := self._source(order.value))
             return self._render(source, order)
