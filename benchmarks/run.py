@@ -11,7 +11,7 @@ from harness import HERE, Options
 USUAL_SUITES = (
     "throughput", "indexing", "images", "training", "writing", "inspection", "cold", "concurrency"
 )  # fmt: skip
-LONG_SUITES = ("scale", "soak")
+LONG_SUITES = ("first_epoch", "scale", "soak")
 SUITES = USUAL_SUITES + LONG_SUITES
 
 

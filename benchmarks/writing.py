@@ -72,9 +72,13 @@ def write_with_tensorflow(data: Path, out: Path) -> Job:
 
 def export_with_shardserve(data: Path, out: Path) -> Job:
     from shardserve.cli.export import export
+    from shardserve.cli.options import Indexing
+    from shardserve.cli.writing import Destination
     from shardserve.convert.export import exporting  # noqa: F401
 
-    return lambda: export(str(data), out, sample=KEPT_NEGATIVES, among="label == 0")
+    return lambda: export(
+        str(data), Destination(out), Indexing(), sample=KEPT_NEGATIVES, among="label == 0"
+    )
 
 
 def export_when_indexed(data: Path, out: Path) -> Job:
