@@ -21,6 +21,12 @@ class RaggedTensor(NamedTuple):
 class TorchBatch(Batch):
     """A Batch whose numbers are tensors, the mask and the indices among them."""
 
+    def __copy__(self) -> Self:
+        """DataLoader copies every batch, and the general way takes several times as long."""
+        twin = type(self)(self)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         return self._apply(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
