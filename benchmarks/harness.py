@@ -62,6 +62,10 @@ class Server:
     peak_memory: int = 0
     """Resident bytes, mapped files aside."""
 
+    def own_memory(self) -> int:
+        memory = self.process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
     def wait_until_ready(self) -> None:
         with httpx.Client(base_url=self.url, timeout=None, trust_env=False) as http:
             while http.get("/readyz").status_code != 200:
@@ -81,8 +85,7 @@ def serving(*arguments: object) -> Iterator[Server]:
 
             def watch_memory() -> None:
                 while not stop.wait(0.05):
-                    memory = server.process.memory_info()
-                    own = memory.rss - getattr(memory, "shared", 0)
+                    own = server.own_memory()
                     server.peak_memory = max(server.peak_memory, own)
 
             watcher = threading.Thread(target=watch_memory)

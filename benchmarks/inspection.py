@@ -1,6 +1,5 @@
 """Pages, a first filter and statistics over HTTP, beside one epoch of tf.data."""
 
-import time
 from statistics import median
 
 import httpx
@@ -20,8 +19,7 @@ def time_shardserve(name: str, options: Options) -> dict[str, float]:
         serving(options.data / name) as server,
         httpx.Client(base_url=server.url, timeout=None) as http,
     ):
-        while http.get("/readyz").is_error:
-            time.sleep(0.05)
+        server.wait_until_ready()
 
         def get(route: str, **query: str | int) -> httpx.Response:
             return http.get(f"/v1/datasets/{name}/{route}", params=query).raise_for_status()

@@ -89,9 +89,7 @@ class Reader:
 
 
 def sample(server: Server) -> tuple[float, int, int]:
-    memory = server.process.memory_info()
-    own = memory.rss - getattr(memory, "shared", 0)
-    return own / 1e6, server.process.num_threads(), server.process.num_fds()
+    return server.own_memory() / 1e6, server.process.num_threads(), server.process.num_fds()
 
 
 def watch(server: Server, seconds: float, loads: list[Future[None]]) -> list[str]:

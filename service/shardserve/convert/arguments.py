@@ -27,8 +27,9 @@ def renamings(text: str | None) -> dict[str, str]:
     """From "image=x_train,y", each new name and its old one."""
     found: dict[str, str] = {}
     for new, _, old in (item.partition("=") for item in names(text)):
-        if found.setdefault(new.strip(), (old or new).strip()) != (old or new).strip():
-            raise RequestError(f"--select gives the name {new.strip()!r} twice.")
+        new, old = new.strip(), (old or new).strip()
+        if found.setdefault(new, old) != old:
+            raise RequestError(f"--select gives the name {new!r} twice.")
     return found
 
 

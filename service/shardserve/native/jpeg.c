@@ -2,6 +2,8 @@
 #include "jpeg.h"
 
 #if defined(__x86_64__)
+#include <sys/param.h>
+
 #include "jpeg_pixels.h"
 
 enum { RST0 = 0xd0, EOI = 0xd9 };
@@ -44,7 +46,6 @@ typedef struct {
 static bool is_enabled;
 
 static size_t divide_up(size_t size, size_t unit) { return (size + unit - 1) / unit; }
-static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 /* Less than a byte may be left over: libjpeg warns of more. */
 static bool is_interval_spent(const Decoder *decoder) {
@@ -54,7 +55,7 @@ static bool is_interval_spent(const Decoder *decoder) {
 static bool begin_interval(Decoder *decoder) {
     if (!is_interval_spent(decoder)) return false;
     size_t interval = decoder->jpeg->restart_interval;
-    decoder->interval_left = interval ? least(interval, decoder->mcus_left) : decoder->mcus_left;
+    decoder->interval_left = interval ? MIN(interval, decoder->mcus_left) : decoder->mcus_left;
     decoder->mcus_left -= decoder->interval_left;
     int marker = decoder->mcus_left ? RST0 + (int)(decoder->intervals_begun++ % 8) : EOI;
     decoder->coded_end = unstuff(&decoder->scan, marker, decoder->coded);
@@ -116,7 +117,7 @@ AVX2 INLINE void sum_chroma(const Jpeg *jpeg, Plane *plane, size_t y, size_t sta
     size_t own = y, other = y, width = divide_up(jpeg->width, 2);
     if (jpeg->components->down == 2) {
         own = y / 2;
-        other = y % 2 ? least(own + 1, (jpeg->height - 1) / 2) : own - (own > 0);
+        other = y % 2 ? MIN(own + 1, (jpeg->height - 1) / 2) : own - (own > 0);
     }
     const uint8_t *near = row_of(plane, own), *far = row_of(plane, other);
     uint16_t *sums = plane->sums;

@@ -53,10 +53,9 @@ class Painter:
         # With augmentation the cache holds the whole image, and otherwise the finished one.
         self._is_random = spec._is_random
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
-        self._is_plain = not (self._shapes or spec.exif or spec.antialias) and (
-            spec.interpolation,
-            stored.name,
-        ) == ("bilinear", "uint8")
+        is_plain_bilinear = spec.interpolation == "bilinear" and not spec.antialias
+        is_plain_decoding = stored.name == "uint8" and not self._shapes and not spec.exif
+        self._is_plain = is_plain_bilinear and is_plain_decoding
         self._placings: dict[tuple[int, int, Luck], Placing] = {}
         self._allowance = Allowance()
 

@@ -67,7 +67,7 @@ def render_jpeg(data: memoryview, geometry: Geometry, out: Array) -> bool:
     if layout.has_padding:
         out[...] = 0
         out = out[layout.target]
-    target, (rows, columns) = out if _has_packed_rows(out) else out.copy(), layout.taps
+    target, (rows, columns) = _packed_target(out), layout.taps
     is_done = native.kernels.resize_jpeg(data, target, *rows, *columns, geometry.region)
     if target is not out:
         out[...] = target
@@ -108,7 +108,7 @@ def _blend(
     source: Array, rows: Taps, columns: Taps, out: Array, in_fixed_point: bool = False
 ) -> None:
     if native.enabled:
-        target = out if _has_packed_rows(out) else np.empty(out.shape, out.dtype)
+        target = _packed_target(out)
         kernel = native.kernels.bilinear if in_fixed_point else native.kernels.resample
         kernel(source if _has_packed_rows(source) else source.copy(), target, *rows, *columns)
         if target is not out:
@@ -124,6 +124,11 @@ def _blend(
 def _in_fixed_point(taps: Taps) -> Taps:
     second = (taps[1][:, 1] * (1 << 14) + 0.5).astype(np.int32)
     return taps[0], np.stack([(1 << 14) - second, second], axis=1)
+
+
+def _packed_target(out: Array) -> Array:
+    """What a kernel can fill: `out` itself, or else an array to copy into it afterwards."""
+    return out if _has_packed_rows(out) else np.empty(out.shape, out.dtype)
 
 
 def _has_packed_rows(pixels: Array) -> bool:
