@@ -1,6 +1,7 @@
 """What a user of one release might keep: shards, indexes, states, a config, a recorded stream.
 
-At each release, `python tests/contract/keepsakes.py` writes them to stored/VERSION, for good.
+At each release, `python tests/contract/keepsakes.py COMMIT` writes them, for good, to
+stored/VERSION-COMMIT.
 """
 
 import contextlib
@@ -209,8 +210,9 @@ def _store_conversation(folder, cache):
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parent.parent))
-    release = STORED.absolute() / shardserve.__version__
+    release = STORED.absolute() / f"{shardserve.__version__}-{sys.argv[1]}"
     release.mkdir()
+    shutil.copytree(STORED.parent / "promised", release / "surface")
     write_pets(release / "pets")
     (release / "config.toml").write_text(CONFIG)
     (release / "prices.txt").write_text(PRICES)

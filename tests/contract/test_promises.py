@@ -17,3 +17,11 @@ def test_the_surface_is_as_promised(part):
     assert not gone, f"Users rely on these, which have changed or gone:\n{gone}"
     record = f"python tests/contract/surface.py {part.__name__}"
     assert not new, f"These are new. To promise them for good, run `{record}`:\n{new}"
+
+
+def test_no_released_fact_has_left_the_promised_lists():
+    released = sorted(surface.PROMISED.parent.glob("stored/*/surface/*.txt"))
+    assert released
+    for path in released:
+        promised = (surface.PROMISED / path.name).read_text().splitlines()
+        assert not set(path.read_text().splitlines()) - set(promised), path
