@@ -23,7 +23,10 @@ def private_environment(tmp_path_factory):
     """No test sees the developer's settings or writes to their cache."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("SHARDSERVE_") or name in ("WORLD_SIZE", "RANK"):
+            if name.startswith(("SHARDSERVE_", "SLURM_", "OMPI_", "PMI_")) or name in (
+                "WORLD_SIZE",
+                "RANK",
+            ):
                 patch.delenv(name)
         patch.setenv("SHARDSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield

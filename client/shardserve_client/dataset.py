@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +13,7 @@ from .batch import BatchBuilder
 from .columns import Array
 from .errors import DataError, RecordIndexError, RequestError
 from .packing import Pack, PackedBuilder
+from .ranks import Rank, choose_world
 from .reshaping import rename_features
 from .schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
 from .schema import Schema, find_feature
@@ -150,7 +150,7 @@ class Dataset:
         seed: int = 0,
         epoch: int = 0,
         epochs: int | None = 1,
-        rank: int | None = None,
+        rank: Rank = None,
         world_size: int = 1,
         last: Last = "short",
         *,
@@ -164,7 +164,8 @@ class Dataset:
         `features` is a list of names, or a dict from output names to specs. Each step gives
         `batch_size` records to each of `world_size` ranks, and `last` says what becomes of an
         epoch's tail: it is dealt evenly ("short"), dealt and padded ("pad"), left out ("drop"),
-        or completed from the next epoch ("wrap").
+        or completed from the next epoch ("wrap"). `rank="auto"` takes the rank and the world size
+        from torch.distributed, JAX, torchrun, MPI or SLURM.
 
         `shuffle="blocks"` reads runs of `block_size` records. `bucket_by` names a feature whose
         length should be similar throughout a step. `pack` is the length of rows that are filled
@@ -175,10 +176,11 @@ class Dataset:
             raise RequestError(f"This view of {self.name!r} has no records: {what}.", "no_steps")
         epoch = whole_number("epoch", epoch, 0, 2**62)
         epochs = None if epochs is None else whole_number("epochs", epochs, 1)
+        world = choose_world(rank, world_size)
         schedule = Schedule(
             len(self),
             whole_number("batch_size", batch_size, 1),
-            whole_number("world_size", world_size, 1),
+            world.size,
             last,
             None if epochs is None else epoch + epochs,
         )
@@ -190,7 +192,7 @@ class Dataset:
             seed=views.seed_number(seed),
             epoch=epoch,
             epochs=epochs,
-            rank=_choose_rank(rank, schedule.world_size),
+            rank=world.rank,
             world_size=schedule.world_size,
             last=last,
         )
@@ -257,15 +259,3 @@ class Dataset:
 def is_one_index(index: Any) -> bool:
     """Arrays and tensors can act as whole numbers too, but only those without axes are."""
     return isinstance(index, SupportsIndex) and not getattr(index, "ndim", 0)
-
-
-def _choose_rank(rank: int | None, world_size: int) -> int:
-    if rank is not None:
-        return whole_number(f"With world_size={world_size}, rank", rank, 0, world_size - 1)
-    launched = os.environ.get("WORLD_SIZE", "")
-    if launched.isdecimal() and int(launched) > 1:
-        raise RequestError(
-            f"WORLD_SIZE is {launched} but no rank was given, so every rank would get the same "
-            "data. Pass rank= and world_size=; or rank=0 to read it all in this process."
-        )
-    return 0
