@@ -246,3 +246,26 @@ def test_an_array_that_is_longer_than_the_readers_window(converted):
 def test_text_keeps_blank_lines_and_spaces(converted, encoding):
     records = converted("text", "café\r\n\n a\x0cb \nlast".encode(encoding))
     assert [r["text"][0].decode() for r in records] == ["café", "", " a\x0cb ", "last"]
+
+
+@pytest.mark.parametrize("labels", [["a,b", "c", "d,e,f"], ["a,b", "c,d"], ["c", "a\nb", "a, b"]])
+@pytest.mark.parametrize(
+    ("top", "flags"),
+    [
+        ("# Segments\n# id, start, labels\n", ""),
+        ("# Segments\n# id, start, labels\n", "--skip-rows 2 --columns id,start,labels"),
+        ("id,start,labels\n", ""),
+        ("id, start, labels\n", "--header --columns a,b,c"),
+        ("", "--no-header"),
+    ],
+)
+def test_quoted_cells_after_a_comma_and_a_space(converted, top, flags, labels):
+    rows = "".join(f'x, {n}, "{label}"\n' for n, label in enumerate(labels))
+    records = converted("csv", top + rows, *flags.split())
+    cells = [{value for (value,) in record.values()} for record in records]
+    assert cells == [{b"x", n, label.encode()} for n, label in enumerate(labels)]
+
+
+def test_a_stray_quote_after_a_space_joins_no_rows(converted):
+    records = converted("csv", 'n,s\n1, "so\n2,it ends"\n')
+    assert [record["s"] for record in records] == [[b' "so'], [b'it ends"']]

@@ -155,3 +155,24 @@ def test_npz_offsets_run_on_through_a_long_dataset(tmp_path):
     with np.load(tmp_path / "out" / "data-00000-of-00001.npz") as file:
         assert np.array_equal(file["ids/offsets"], offsets)
         assert np.array_equal(file["ids/values"], np.arange(offsets[-1]))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["x", "x.npy"], ["a\0b", "a\0c"], ["../../up"], ["a\\..\\..\\b"], ["/top"], ["n" * 70_000]],
+    ids=lambda names: repr(names[0][:12]),
+)
+def test_a_name_is_kept_or_refused(tmp_path, names):
+    row = {name: number for number, name in enumerate([*names, "a..b/c.npy"])}
+    with shardserve.Writer(tmp_path / "in") as writer:
+        writer.write(row)
+    command = "export", tmp_path / "in", "--overwrite", "--out", tmp_path / "out", "--format"
+    assert f"cannot hold {names[0][:80]!r}" in fail(*command, "npz")
+    assert not (tmp_path / "out").exists()
+    succeed(*command, "npz", "--features", "a..b/c.npy")
+    with np.load(tmp_path / "out" / "data-00000-of-00001.npz") as file:
+        assert dict(file) == {"a..b/c.npy": len(names)}
+    succeed(*command, "parquet")
+    assert pq.ParquetFile(*(tmp_path / "out").iterdir()).read().to_pylist() == [row]
+    succeed(*command, "jsonl")
+    assert json.loads(next((tmp_path / "out").iterdir()).read_text()) == row

@@ -35,7 +35,8 @@ from .recognition import by_split, name_of, recognise
 from .shards import Sharding
 from .sources import expand, files_in
 
-_VERSION = 2
+_VERSION = 3
+"""Raised whenever a conversion's result changes, so that no older copy is served."""
 
 Reporting = Callable[[], AbstractContextManager[Report]]
 

@@ -6,8 +6,9 @@ import json
 import shutil
 import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from .columns import Plain
 Runs = Iterable[dict[str, Plain]]
 
 _ROW_GROUP_BYTES = 32 << 20
+_LONGEST_NAME = 0xFFFF - len(".npy")
 _WIDEST_TEXT = 256
 """NumPy pads text to one width, so longer text is stored as bytes are."""
 
@@ -118,8 +120,8 @@ def write_npz(path: Path, runs: Runs, compresses: bool) -> None:
     with contextlib.ExitStack() as stack:
         for run in runs:
             parts = [part for name, plain in run.items() for part in _npz_parts(name, plain)]
-            if len({name for name, _, _ in parts}) < len(parts):
-                raise RequestError("Two features would give arrays of one name; see --features.")
+            if not arrays:
+                _check_npz_names([name for name, _, _ in parts])
             for name, rows, is_lengths in parts:
                 if name not in arrays:
                     file = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
@@ -130,6 +132,27 @@ def write_npz(path: Path, runs: Runs, compresses: bool) -> None:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     array.copy_to(member)
+
+
+def _check_npz_names(names: list[str]) -> None:
+    """Refuses names that np.load would confuse, or that would unzip outside their folder."""
+    counts = Counter(names)
+    for name in names:
+        member = PureWindowsPath(f"{name}.npy")  # It knows both kinds of slash.
+        if counts[name] > 1:
+            problem = "two features would give an array of that name"
+        elif f"{name}.npy" in counts:
+            problem = f"NumPy would load it for {name + '.npy'!r} too"
+        elif "\0" in name or len(name.encode()) > _LONGEST_NAME:
+            problem = "a ZIP archive would cut its name short"
+        elif member.root or ".." in member.parts:
+            problem = "its name is a path that leads out of the archive"
+        else:
+            continue
+        raise RequestError(
+            f"A .npz cannot hold {name[:80]!r}: {problem}. Leave it out with --features, or use "
+            "--format parquet or jsonl."
+        )
 
 
 def _npz_parts(name: str, plain: Plain) -> Iterator[tuple[str, Array, bool]]:

@@ -33,7 +33,8 @@ class Table:
         self.file, self._options = file, options
         self._skipped = whole_number("--skip-rows", options.skip_rows or 0)
         self._header: list[str] | None = None
-        self._is_spaced = False
+        self.names = arguments.names(options.columns)
+        has_header = not self.names if options.header is None else options.header
         self._blank_rows = self._repeated_headers = 0
         sample = list(islice(file.lines(False), self._skipped, self._skipped + _SAMPLE_LINES))
         declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.I) if sample else None
@@ -44,10 +45,8 @@ class Table:
         if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
             raise RequestError(f"--delimiter is one character, tab or space, not {given!r}.")
 
-        rows = self._sample(sample, self.delimiter)
+        rows, self._is_spaced = self._split(sample, self.delimiter)
         self._title_lines = 0
-        self.names = arguments.names(options.columns)
-        has_header = not self.names if options.header is None else options.header
         if rows and has_header and options.skip_rows is None:
             if _may_have_a_title(rows):
                 raise DataError(
@@ -58,10 +57,11 @@ class Table:
             self._title_lines = rows[0].line - self._skipped - 1
         if rows:
             later = rows[0].cells[1:]
-            self._is_spaced = self.delimiter == " " or (
+            self._is_spaced |= self.delimiter == " " or (
                 bool(later) and all(cell.startswith(" ") for cell in later)
             )
-            rows = self._sample(sample[self._title_lines :], self.delimiter, self._title_lines)
+            below = self._title_lines
+            rows = self._sample(sample[below:], self.delimiter, self._is_spaced, below)
         self._skipped += self._title_lines
         if rows:
             self._name_columns(rows, has_header)
@@ -89,8 +89,8 @@ class Table:
         may_have_headers = self._options.header is not False
         self._blank_rows = self._repeated_headers = 0
         lines = islice(self.file.lines(), self._skipped, None)
-        rows = self._above_footer(self._parse(lines, self.delimiter, self._skipped, fault))
-        for number, row in enumerate(rows):
+        rows = self._parse(lines, self.delimiter, self._is_spaced, self._skipped, fault)
+        for number, row in enumerate(self._above_footer(rows)):
             cells = row.cells
             is_header = cells[0].strip() == header[0] and _trimmed(cells) == _trimmed(header)
             # A list of words may hold "word".
@@ -125,7 +125,12 @@ class Table:
             yield held[0]
 
     def _parse(
-        self, lines: Iterable[str], delimiter: str, before: int, fault: Callable[[str, str], None]
+        self,
+        lines: Iterable[str],
+        delimiter: str,
+        is_spaced: bool,
+        before: int,
+        fault: Callable[[str, str], None],
     ) -> Iterator[Row]:
         """The rows that are not blank. Blank ones count only among others, not at the ends."""
         blanks: int | None = None
@@ -133,7 +138,7 @@ class Table:
             lines,
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if self._options.quotes else csv.QUOTE_NONE,
-            skipinitialspace=self._is_spaced,
+            skipinitialspace=is_spaced,
             strict=True,
         )
         while True:
@@ -153,16 +158,35 @@ class Table:
             elif blanks is not None:
                 blanks += 1
 
-    def _sample(self, lines: list[str], delimiter: str, below: int = 0) -> list[Row]:
-        return list(self._parse(lines, delimiter, self._skipped + below, lambda *fault: None))
+    def _sample(
+        self, lines: list[str], delimiter: str, is_spaced: bool, below: int = 0
+    ) -> list[Row]:
+        before = self._skipped + below
+        return list(self._parse(lines, delimiter, is_spaced, before, lambda *fault: None))
+
+    def _split(self, sample: list[str], delimiter: str) -> tuple[list[Row], bool]:
+        """The sample's rows, and whether quoted cells follow a space, as in `a, "b,c"`."""
+        plain, spaced = (self._sample(sample, delimiter, skips) for skips in (False, True))
+        if [len(row.cells) for row in plain] == [len(row.cells) for row in spaced]:
+            return plain, False
+
+        def misfits(rows: list[Row]) -> int:
+            """Lines that are in no row of the table's width."""
+            width = len(self.names) or _usual_width(rows)
+            fitting = ("".join(row.cells) for row in rows if len(row.cells) == width)
+            return len(sample) - sum(1 + text.count("\n") for text in fitting)
+
+        # With no names to give the width, cutting every row's quoted cell in two fits as well.
+        is_unnamed = self._options.header is False and not self.names
+        is_spaced = misfits(spaced) < misfits(plain) + is_unnamed
+        return spaced if is_spaced else plain, is_spaced
 
     def _find_delimiter(self, sample: list[str]) -> str:
         """The one that gives the most rows of one width."""
-        tables = {mark: self._sample(sample, mark) for mark in _DELIMITERS}
-        columns = len(arguments.names(self._options.columns))
+        tables = {mark: self._split(sample, mark)[0] for mark in _DELIMITERS}
         scores = {}
         for mark, rows in tables.items():
-            width = columns or _usual_width(rows)
+            width = len(self.names) or _usual_width(rows)
             scores[mark] = sum(len(row.cells) == width for row in rows) if width > 1 else 0
         best = [mark for mark, score in scores.items() if score == max(scores.values())]
         if not scores[best[0]]:
