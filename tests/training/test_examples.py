@@ -1,3 +1,5 @@
+"""Every examples/train_*.py learns MNIST. One that takes a checkpoint resumes from it."""
+
 import os
 import re
 import subprocess
@@ -9,6 +11,14 @@ from support import CORPUS, ROOT, Server, needs_corpus
 
 pytestmark = [pytest.mark.slow, needs_corpus]
 
+EXAMPLES = sorted((ROOT / "examples").glob("train_*.py"))
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "KERAS_BACKEND": "jax",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
 
 @pytest.fixture(scope="module")
 def mnist():
@@ -16,23 +26,19 @@ def mnist():
         yield server.url
 
 
-def accuracy(name, *arguments, **environment):
-    command = [sys.executable, ROOT / "examples" / f"train_{name}.py", *arguments]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+def accuracy(example, folder, *arguments):
+    command, environment = [sys.executable, example, *arguments], {**os.environ, **ENVIRONMENT}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder)
     assert done.returncode == 0, done.stderr
-    return float(re.fullmatch(r"accuracy (\S+) on 200 records\n", done.stdout)[1])
+    return float(re.search(r"^accuracy (\S+) on 200 records\n\Z", done.stdout, re.MULTILINE)[1])
 
 
-def test_torch_learns_and_resumes(mnist, tmp_path):
-    first = accuracy("torch", mnist, tmp_path / "checkpoint.pt")
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_the_example_learns(example, mnist, tmp_path):
+    # The arguments are those of the command in its docstring: a URL, and perhaps a checkpoint.
+    rest = re.search(rf"{example.name} http://\S+(.*)", example.read_text())[1].split()
+    first = accuracy(example, tmp_path, mnist, *rest)
     assert first > 0.8
-    assert accuracy("torch", mnist, tmp_path / "checkpoint.pt") == first
-
-
-def test_jax_learns(mnist):
-    assert accuracy("jax", mnist) > 0.8
-
-
-def test_keras_learns(mnist):
-    assert accuracy("keras", mnist, KERAS_BACKEND="jax") > 0.8
+    if rest:
+        assert (tmp_path / rest[0]).exists()
+        assert accuracy(example, tmp_path, mnist, *rest) == first
