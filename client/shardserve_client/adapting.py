@@ -31,10 +31,10 @@ def convert_batch(batch: Batch, convert: Callable[[str, Any], Any], kind: type[B
     result = kind({name: convert(name, value) for name, value in batch.items()})
     extras = result.__dict__ = batch.__dict__.copy()
     for extra in PER_ROW:
-        if extras[extra] is not None:
+        if extras.get(extra) is not None:  # A batch that a framework has rebuilt has none.
             extras[extra] = convert(extra, extras[extra])
     for extra in PER_FEATURE:
-        if extras[extra]:
+        if extras.get(extra):
             extras[extra] = {name: convert(extra, value) for name, value in extras[extra].items()}
     return result
 
