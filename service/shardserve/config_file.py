@@ -7,16 +7,16 @@ from typing import Any
 
 from shardserve_client.errors import RequestError, unknown_name
 
+from .text_encoding import detect
+
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        config = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        if (match := detect(path.read_bytes(), ["utf_8", "utf_16"])) is None:
+            raise RequestError(f"The config file {path} is not Unicode text; save it as UTF-8.")
+        config = tomllib.loads(str(match))
     except OSError as error:
         raise RequestError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise RequestError(f"Save {path} as UTF-8: byte {error.start} is not.") from None
     except tomllib.TOMLDecodeError as error:
         raise RequestError(f"{path} is not valid TOML: {error}.") from None
 

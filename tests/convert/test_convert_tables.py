@@ -145,12 +145,6 @@ def test_flags_give_what_decode_csv_gives(tf, converted):
         ("cost\n1,5\n2,25\n", "--delimiter", "--delimiter ;", {"cost": [1.5]}),
         ("a,a\n1,2\n", "--header --columns", "--header --columns a,b", {"a": [1], "b": [2]}),
         ('a,b\n"x"y,2\n', "--no-quotes", "--no-quotes", {"a": [b'"x"y'], "b": [2]}),
-        (
-            "a\nдлинный\n".encode("cp1251"),
-            "--encoding",
-            "--encoding cp1251",
-            {"a": ["длинный".encode()]},
-        ),
     ],
 )
 def test_an_ambiguous_table_names_the_flag_that_settles_it(
@@ -166,7 +160,7 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(
         ("csv", "n,s\n1,a\n2\n3,c\n", "", "line 3: it has 1 cell"),
         ("csv", 'n,s\n1,"a\nb"\n2,b,c\n3,c\n', "", "line 4: it has 3 cells"),
         ("csv", "n,s\n1,a\n2.5,b\n3,c\n", "--types n=int64", "line 3: '2.5' in the column 'n'"),
-        ("csv", b"n,s\n1,\xc3\xa9\n2,\xff\n3,c\n", "", "line 3: it is not utf-8"),
+        ("csv", b"n,s\n1,\xc3\xa9\n2,\xff\n3,c\n", "--encoding utf-8", "line 3: it is not utf-8"),
         ("csv", 'n,s\n1,a\n3,c\n4,"d\n5,e\n', "", "line 4 to line 5: a quote is not closed"),
         ("jsonl", '{"n": 1}\n{"n": \n{"n": 3}', "", "line 2: it is not JSON"),
         ("jsonl", '{"n": 1}\n\n7\n{"n": 3}', "", "line 3: it is not a JSON object"),

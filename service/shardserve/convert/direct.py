@@ -132,30 +132,49 @@ def _cached(paths: list[Path], options: Options, settings: Settings, reporting: 
     with FileLock(folder.with_suffix(".lock")):
         with readable(paths[0]):
             out = folder / _digest(_stamps(paths, options))
-        skipped = folder.with_suffix(".skipped")
+        warnings = folder.with_suffix(".warnings")
         with reporting() as report:
             if not any(out.glob("*.tfrecord")):
                 more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
                 report.say(f"Converting {paths[0]}{more} into the cache.")
-                convert(
-                    list(map(str, paths)),
-                    options,
-                    out,
-                    report,
-                    sharding=Sharding(),
-                    arrangement=Arrangement(),
-                    threads=settings.threads,
-                    overwrite=True,
-                )
+                said = _convert(paths, options, out, report, settings.threads)
                 with cache.writing():
-                    skipped.write_text(f"{report.skipped:,}" if report.skipped else "")
+                    warnings.write_text("\n".join(said), "utf-8", "backslashreplace")
                 served = {shard.parent for shard in leased_shards(cache.folder)}
                 for stale in set(folder.iterdir()) - {out}:
                     if stale.resolve() not in served:
                         shutil.rmtree(stale, ignore_errors=True)
-            if skipped.exists() and (count := skipped.read_text()):
-                report.say(f"Warning: {paths[0]}: bad rows or files were skipped: {count}.")
+            elif warnings.exists():
+                for warning in warnings.read_text("utf-8").splitlines():
+                    report.say(warning)
     return out
+
+
+def _convert(
+    paths: list[Path], options: Options, out: Path, report: Report, threads: int
+) -> list[str]:
+    """The conversion's warnings, which hold for every later use of its copy too."""
+    warnings, say = [], report.say
+
+    def keep(message: str) -> None:
+        say(message)
+        if message.startswith("Warning"):
+            warnings.append(message)
+
+    report.say = keep
+    convert(
+        list(map(str, paths)),
+        options,
+        out,
+        report,
+        sharding=Sharding(),
+        arrangement=Arrangement(),
+        threads=threads,
+        overwrite=True,
+    )
+    if report.skipped:
+        keep(f"Warning: {paths[0]}: bad rows or files were skipped: {report.skipped:,}.")
+    return warnings
 
 
 def _stamps(paths: Iterable[Path], options: Options) -> Iterator[str]:

@@ -7,21 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardserve.formats.sniff import sniff
+from shardserve.text_encoding import detect
 from shardserve_client.errors import DataError, RequestError
 
 from ..reading import Reading
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+_ENCODINGS = {
+    "utf_8": "utf-8",
+    "utf_16": "utf-16",
+    "utf_32": "utf-32",
+    "utf_16_le": "utf-16-le",
+    "utf_16_be": "utf-16-be",
+    "cp1252": "windows-1252",
 }
+_SAMPLE_BYTES = 1 << 20
+_MID_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.S)
+"""The later bytes of a UTF-8 character, or the second half of a UTF-16 pair."""
 _GARBLE = "\udcff"
-"""Stands for bytes that did not decode. No sound file can hold it."""
+"""Stands for bytes that did not decode. No valid file can hold it."""
 _ERRORS = "shardserve-garble"
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}")
 
 codecs.register_error(_ERRORS, lambda error: (_GARBLE, error.end))
 
@@ -52,37 +56,28 @@ class TextFile:
         return f"{self.path}, line {line}"
 
     def _detect(self) -> str:
-        with self._reading.open(self.path, counts=False) as file:
-            head = file.read(4096)
-            if marked := next((name for m, name in _MARKS.items() if head.startswith(m)), None):
-                return marked
-            even, odd = head[::2].count(0), head[1::2].count(0)
-            content = sniff(io.BytesIO(head))
-            if (head and content.is_shard) or (content.looks_like not in (None, "text") and even):
-                what = content.looks_like or "a TFRecord file"
-                raise DataError(f"{self.path} is not text: it looks like {what}.")
-            if max(even, odd) > max(len(head) // 32, 4 * min(even, odd)):
-                return "utf-16-le" if odd > even else "utf-16-be"
-
-            decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-            sound = unsound = 0
-            is_western, data = True, head
-            while data:
-                if not (text := decoder.decode(data)).isascii():
-                    valid = text.encode(errors="ignore").decode()
-                    unsound += len(text) - len(valid)
-                    sound += len(valid) - len(valid.encode("ascii", "ignore"))
-                    is_western = is_western and not _NOT_WESTERN.search(data)
-                data = file.read(1 << 20)
-            unsound += len(decoder.decode(b"", final=True))
-        if unsound <= 20 * sound:  # Other encodings are seldom sound UTF-8 by chance.
-            return "utf-8"
-        if not is_western:
-            raise DataError(
-                f"{self.path} is not UTF-8, and does not look like Windows-1252; "
-                "name its encoding with --encoding."
+        if (match := detect(self._start(), _ENCODINGS)) is None:
+            raise DataError(f"{self.path} is not UTF-8; name its encoding with --encoding.")
+        encoding = _ENCODINGS[match.encoding]
+        if encoding != "utf-8" and not match.bom:
+            self._reading.note(
+                f"Warning: {self.path} is read as {encoding}, which is a guess. If letters come "
+                "out wrong, name its encoding with --encoding."
             )
-        return "windows-1252"
+        return encoding
+
+    def _start(self) -> bytes:
+        """The file's first bytes, cut between characters."""
+        with self._reading.open(self.path, counts=False) as file:
+            data = file.read(_SAMPLE_BYTES + 2)
+        content = sniff(io.BytesIO(head := data[:4096]))
+        if (head and content.is_shard) or (content.looks_like not in (None, "text") and 0 in head):
+            what = content.looks_like or "a TFRecord file"
+            raise DataError(f"{self.path} is not text: it looks like {what}.")
+        end = _SAMPLE_BYTES
+        while end and _MID_CHARACTER.match(data, end):
+            end -= 4
+        return data[:end]
 
 
 def is_garbled(text: str) -> bool:
