@@ -46,6 +46,9 @@ def convert(
         if not reading.encoder.records:
             sound = " sound" if report.skipped else ""
             raise DataError(f"There are no{sound} records in {', '.join(sources)}.")
+        with staging.writing():
+            for name, text in reading.sidecars.items():
+                (staging.folder / name).write_text(text, "utf-8")
         return output.commit(reading.encoder.specs(), reading.encoder.class_names)
     finally:
         output.discard()

@@ -111,6 +111,16 @@ class Video(Media):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Boxes(_Textual):
+    """Object detection data: COCO JSON, a folder of Pascal VOC XML, or a table of boxes."""
+
+    suffixes = (".xml",)
+
+    root: str | None = _option(None, "DIR", "Where the images are [beside the source].")
+    classes: str | None = _option(None, "NAME,...", "The classes, from id 1 on [sorted by name].")
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Columnar(Options):
     select: str | None = _option(None, "[NEW=]NAME,...", "Which to take, and what to call them.")
     float32: bool = _option(False, None, "Round float64 to float32, rather than keep its bits.")
@@ -138,6 +148,7 @@ KINDS: dict[str, type[Options]] = {
     "text": Lines,
     "binary": Binary,
     "images": Images,
+    "boxes": Boxes,
     "video": Video,
     "arrays": Arrays,
     "parquet": Parquet,

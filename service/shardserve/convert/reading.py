@@ -40,6 +40,8 @@ class Reading:
     threads: int
     out: Path
     encoder: Encoder = field(default_factory=Encoder)
+    sidecars: dict[str, str] = field(default_factory=dict)
+    """Text files to write beside the shards, by name."""
     _said: set[str] = field(default_factory=set)
 
     def note(self, message: str) -> None:

@@ -18,7 +18,7 @@ from .kinds.media import class_folders
 from .options import KINDS, Media, Options
 from .sources import has_suffix
 
-_GUESSED = {name: kind.suffixes for name, kind in KINDS.items() if name != "binary"}
+_GUESSED = {name: kind.suffixes for name, kind in KINDS.items() if name not in ("binary", "boxes")}
 _ONLY_IF_NAMED = (".txt", ".json")
 """In a folder, these are likelier to be notes and sidecars than data."""
 _SNIFFED_OF_A_KIND = 64

@@ -17,6 +17,10 @@ from shardserve.catalog.naming import is_named_like_a_shard
 from shardserve.formats import sidecar
 from shardserve_client.errors import RequestError, ShardserveError
 
+LABEL_MAP = "label_map.pbtxt"
+LABEL_MAP_HEADER = "# Written by shardserve convert boxes.\n"
+"""Tells a label map that may be replaced from one that a user wrote."""
+
 _OURS = re.compile(r".*-\d{5,}-of-\d{5,}\..*|shardserve\.json|\.DS_Store|Thumbs\.db", re.S)
 
 
@@ -119,13 +123,18 @@ class Staging:
                 f"{self.out} already exists; --overwrite, or overwrite=True, replaces it.", "exists"
             )
         for path in held:
+            is_our_map = path.name == LABEL_MAP and _is_generated(path)
             if path.is_dir() or not (
-                _OURS.fullmatch(path.name) or is_named_like_a_shard(path.name)
+                is_our_map or _OURS.fullmatch(path.name) or is_named_like_a_shard(path.name)
             ):
                 raise RequestError(
                     f"{self.out} holds {path.name}, which is not a shard and would be lost; "
                     "move it, or write elsewhere."
                 )
+
+
+def _is_generated(label_map: Path) -> bool:
+    return label_map.is_file() and label_map.read_bytes().startswith(LABEL_MAP_HEADER.encode())
 
 
 def _sync(path: Path) -> None:

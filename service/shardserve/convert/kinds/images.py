@@ -24,7 +24,7 @@ def read(paths: Sequence[Path], options: Images, reading: Reading) -> Iterator[l
 
     def records() -> Iterator[bytes]:
         for features, (data, (height, width)) in media.each_file(
-            paths, options, reading, lambda path: _load(path, size, options)
+            paths, options, reading, lambda path: load(path, size, options)
         ):
             sizes.add((height, width))
             yield reading.encoder.record({name: data, **features, "height": height, "width": width})
@@ -38,10 +38,10 @@ def read(paths: Sequence[Path], options: Images, reading: Reading) -> Iterator[l
     )
 
 
-def _load(
+def load(
     path: Path, size: tuple[int, int] | None, options: Images
 ) -> tuple[bytes, tuple[int, ...]]:
-    """A file that needs no resizing keeps its bytes, and one that is not a JPEG stays lossless."""
+    """The bytes to store, and their size. Only resizing changes a file, and only JPEG is lossy."""
     try:
         data = path.read_bytes()
         pixels = decode_image(memoryview(data), options.channels, "uint8", exif=False)

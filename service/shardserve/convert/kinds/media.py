@@ -18,6 +18,7 @@ from ..reading import Reading, readable
 from .textfile import TextFile, is_garbled
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
 _CLUTTER = ("thumbs.db", "desktop.ini")
 
 Result = TypeVar("Result")
@@ -126,7 +127,11 @@ def _walk(root: Path, options: Media, out: Path, others: Counter[str]) -> Iterat
 def _listed(path: Path, options: Media, reading: Reading) -> Iterator[Item]:
     file = TextFile(path, options.encoding, reading)
     root = Path(options.root).expanduser() if options.root else path.parent
-    is_first = True
+    is_first, seen = True, set()
+    has_labels, classes = (
+        options.labels and not options.label_pattern,
+        arguments.names(options.classes),
+    )
     for number, line in enumerate(file.lines(counts=False), 1):
         if not line.strip(" ,;\t\r\n") or (line.startswith("#") and "." not in line):
             continue
@@ -136,10 +141,37 @@ def _listed(path: Path, options: Media, reading: Reading) -> Iterator[Item]:
             reading.fault(place, file.garbled)
         elif found:
             name, label = found
+            # Unused columns do no harm, unless they give an image several rows.
+            is_misread = label not in classes if has_labels else name in seen
+            if is_misread and _is_several_values(line.strip(), name, label):
+                raise _not_a_list(place, label)
+            seen.add(name)
             yield Item(root / name, name, label or None, f"{place} ({name})")
+        elif is_first and re.search(r"\b(x_?min|bbox)\b", line, re.I) and "." not in line:
+            raise _not_a_list(place, line.strip())
         elif not (is_first and "." not in line):  # That is a header.
             reading.fault(place, f"{line.strip()!r} names no file in {root} (see --root)")
         is_first = False
+
+
+def _is_several_values(line: str, name: str, label: str) -> bool:
+    """Whether what follows a path is several cells, or a list of numbers, rather than a label."""
+    rest = line[len(name) + 2 * line.startswith('"') :].lstrip(" ")
+    if rest.startswith((",", ";", "\t")):
+        cells = next(csv.reader([rest[1:].strip()], delimiter=rest[0], skipinitialspace=True), [])
+        if any(map(str.strip, cells[1:])):
+            return True
+    words = re.findall(r"[^\s,;()\[\]]+", label)
+    numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
+    return numbers >= 4 or numbers == len(words) > 1
+
+
+def _not_a_list(place: str, values: str) -> DataError:
+    return DataError(
+        f"{place}: {values[:60]!r} is several values, but a list has a path and one label on each "
+        "line. For a table of boxes, use `shardserve convert boxes`. Otherwise keep only those two "
+        "columns, or name the labels with --classes."
+    )
 
 
 def _readings(line: str) -> Iterator[tuple[str, str]]:
