@@ -25,6 +25,8 @@ class Bookmark(NamedTuple):
     """The bucketing window that has been begun, in the server's words."""
     skip: int = 0
     """Steps from here that belong to other readers."""
+    wrapped_from: int | None = None
+    """The epoch in which the last step began, if that step ran through a whole further epoch."""
 
 
 def bookmark_of(plan: Plan) -> Bookmark:
@@ -33,8 +35,10 @@ def bookmark_of(plan: Plan) -> Bookmark:
 
 def bookmark_after(frame: Frame, every: int = 1) -> Bookmark:
     says = frame.metadata
+    began, epoch = int(says["epoch"]), int(says["next_epoch"])
+    wrapped_from = began if epoch > began + 1 else None
     return Bookmark(
-        int(says["next_epoch"]), int(says["next_position"]), says.get("next_window"), every - 1
+        epoch, int(says["next_position"]), says.get("next_window"), every - 1, wrapped_from
     )
 
 
@@ -42,7 +46,8 @@ def resume_plan(plan: Plan, bookmark: Bookmark) -> Plan | None:
     """The same plan from a later place, ending where it did. None if that place is past its end."""
     epochs = plan["epochs"]
     left = None if epochs is None else plan["epoch"] + epochs - bookmark.epoch
-    return {**plan, **bookmark._asdict(), "epochs": left} if left is None or left > 0 else None
+    place = {name: getattr(bookmark, name) for name in ("epoch", "position", "window", "skip")}
+    return {**plan, **place, "epochs": left} if left is None or left > 0 else None
 
 
 def identity_of(plan: Plan) -> dict[str, Any]:
@@ -75,6 +80,8 @@ def to_state(identity: Mapping[str, Any], bookmark: Bookmark) -> dict[str, Any]:
     state = {**identity, "epoch": bookmark.epoch, "position": bookmark.position}
     if bookmark.window:
         state["window"] = bookmark.window
+    if bookmark.wrapped_from is not None:
+        state["wrapped_from"] = bookmark.wrapped_from
     return state
 
 
@@ -91,17 +98,21 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any], records: i
     window = state.get("window")
     if window is not None and not re.fullmatch(WINDOW_PATTERN, str(window)):
         raise RequestError(f"The state's window is garbled: {window!r:.80}.")
+    began = state.get("wrapped_from")
     return Bookmark(
         whole_number("The state's epoch", state["epoch"]),
         whole_number("The state's position", state["position"], 0, records - 1),
         window,
+        wrapped_from=None if began is None else whole_number("The state's wrapped_from", began),
     )
 
 
 def require_within(bookmark: Bookmark, plan: Plan, schedule: Schedule) -> None:
     first, end = plan["epoch"], schedule.end_epoch
     beyond = end is not None and bookmark[:2] > (end, 0)
-    if end is not None and schedule.last == "wrap":
+    if end is not None and bookmark.wrapped_from is not None:
+        beyond = bookmark.wrapped_from >= end
+    elif end is not None and schedule.last == "wrap":
         # A wrapped last step ends some way into the epochs that follow; packed, it cannot be told.
         beyond = bookmark.epoch > end + schedule.stride // (
             1 if "pack" in plan else schedule.records

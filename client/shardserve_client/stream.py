@@ -59,20 +59,20 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        began = perf_counter()
+        began, before = perf_counter(), (self._bookmark, self.error_count)
         try:
             prefetcher = self._start()
-            taken = prefetcher.take() if prefetcher else None
+            if taken := prefetcher.take() if prefetcher else None:
+                batch, bookmark, errors = taken
+                self._meter.batches += 1
+                self._meter.wait_seconds += perf_counter() - began
+                self._bookmark, self.error_count = bookmark, self.error_count + errors
+                return batch
         except BaseException:  # Ctrl-C too. The place is kept, so another `next` goes on from it.
+            self._bookmark, self.error_count = before
             self._stop()
             raise
-        if taken is None:
-            raise StopIteration
-        batch, self._bookmark, errors = taken
-        self.error_count += errors
-        self._meter.batches += 1
-        self._meter.wait_seconds += perf_counter() - began
-        return batch
+        raise StopIteration
 
     def __len__(self) -> int:
         """The steps of the whole stream, wherever it now stands."""

@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 from itertools import islice
 
@@ -147,3 +148,37 @@ def test_a_state_stays_small_and_survives_a_rename(local):
     assert resumed(view.rename({"id": "n"}).batches(4), state).state_dict() == state
     with pytest.raises(ss.MismatchError):
         local[0][[*range(ROWS - 1), 0]].batches(4).load_state_dict(state)
+
+
+@pytest.mark.parametrize("order", [{}, {"pack": 64}])
+def test_a_finished_wrapped_state_gives_nothing_at_a_smaller_size(local, order):
+    def stream(size, epochs):
+        return local[0].take(5).batches(size, FEATURES, epochs=epochs, last="wrap", **order)
+
+    (batch,) = stream(64, 2)
+    assert list(resumed(stream(1, 2), batch.state)) == []
+    assert next(resumed(stream(1, 99), batch.state)).epoch == batch.state["epoch"]
+    later = list(stream(64, 99))[-1].state
+    with pytest.raises(ss.MismatchError, match="covers epochs 0 to 1"):
+        stream(1, 2).load_state_dict(later)
+
+
+def test_ctrl_c_on_any_line_of_next_skips_no_batch(local):
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if event == "line" and not (lines := lines - 1):
+            raise KeyboardInterrupt
+        return interrupt if frame.f_code is ss.Stream.__next__.__code__ else None
+
+    stream, seen, tracer = local[0].take(30).batches(1, ["id"], False), [], sys.gettrace()
+    for line in range(1, 16):
+        lines = line
+        sys.settrace(interrupt)
+        try:
+            seen += real_ids(next(stream))
+        except KeyboardInterrupt:
+            assert stream.state_dict()["position"] == len(seen)
+        finally:
+            sys.settrace(tracer)
+    assert 0 < len(seen) < 15
+    assert seen + [number for batch in stream for number in real_ids(batch)] == list(range(30))
