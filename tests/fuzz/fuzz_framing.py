@@ -6,6 +6,7 @@ import struct
 import zlib
 from unittest import mock
 
+from hadoop_support import SUFFIXES, compress
 from shardserve import native
 from shardserve.catalog.streaming import Unsound, scan_stream
 from shardserve.formats.compression import InflateError, inflate
@@ -26,7 +27,7 @@ def case(pick, folder):
     native.kernels.select_instructions(pick.random() < 0.3)
     data = b"".join(draw_piece(pick) for _ in range(pick.randint(0, 8)))
     if pick.random() < 0.3:
-        return check_inflating(pick, data)
+        return pick.choice([check_inflating, check_other_codecs])(pick, data)
     data = mutate_bytes(pick, data) if pick.random() < 0.4 else data
     sniff(io.BytesIO(data))
     path = write_file(folder / "data.tfrecord", data)
@@ -104,6 +105,21 @@ def check_inflating(pick, data):
         # zlib alone minds a header's reserved bits. The contents must still pass their checksum.
         expected = gzip.decompress(packed) if compression == "gzip" else data
     assert ours == expected, packed.hex()
+    return "not inflated" if ours is None else "inflated"
+
+
+def check_other_codecs(pick, data):
+    """Valid streams must be read, and others give contents or an InflateError."""
+    codec, data = pick.choice(list(SUFFIXES)), data[:3000]
+    cut = pick.randint(0, len(data))
+    valid = compress(data[:cut], codec) + compress(data[cut:], codec)
+    packed = mutate_bytes(pick, valid) if pick.random() < 0.8 else valid
+    sniff(io.BytesIO(packed))
+    try:
+        ours = b"".join(inflate(io.BytesIO(packed), codec, pick.choice([64, 512, 1 << 20])))
+    except InflateError:
+        ours = None
+    assert packed != valid or ours == data, packed.hex()
     return "not inflated" if ours is None else "inflated"
 
 

@@ -68,18 +68,19 @@ class Builder:
             out.truncate(out.seek(0))
         return IndexWriter(out, summary)
 
+    def _open(self, in_full: bool) -> BinaryIO:
+        if remote := self.file.remote:
+            return remote.open(Patience(cancelled=self.cancelled), in_full=in_full)
+        return self.file.path.open("rb")
+
     def _read_through(self, slot: Slot, out: BinaryIO) -> Indexed:
         with contextlib.ExitStack() as stack:
             remote = self.file.remote
-            data: BinaryIO = stack.enter_context(
-                remote.open(Patience(cancelled=self.cancelled), in_full=True)
-                if remote
-                else self.file.path.open("rb")
-            )
+            data = stack.enter_context(self._open(in_full=True))
             content = sniff(data)
             stamp = fault = None
             if content.looks_like:
-                fault = f"this is not a TFRecord file; it looks like {content.looks_like}"
+                fault = content.problem
             elif remote or content.compression != "none":
                 if remote:
                     with contextlib.suppress(Unsound, InflateError):

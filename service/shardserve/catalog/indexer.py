@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from shardserve.formats.sniff import format_named_by, sniff
 from shardserve.formats.tally import Tally
 from shardserve_client.errors import DataError
 
@@ -120,12 +121,21 @@ class Indexer(Builder):
 
     def _load(self, slot: Slot) -> Indexed | None:
         found = _cached_index(slot)
-        if found is None or not self._has_copy(slot, found[0]):
+        if found is None or self._is_outdated(found[0]) or not self._has_copy(slot, found[0]):
             return None
         for path in (slot.listing(found[0].digest).index, slot.inflated):
             with contextlib.suppress(OSError):  # Eviction goes by the time of last use.
                 os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
         return found
+
+    def _is_outdated(self, summary: Summary) -> bool:
+        """Whether a release that knew fewer formats took this one for damage."""
+        if not summary.damage or summary.damage[0].offset:
+            return False
+        with self._open(in_full=False) as file:
+            content = sniff(file)
+        recorded = summary.compression, format_named_by(summary.damage[0].problem)
+        return recorded != (content.compression, content.looks_like)
 
     def _has_copy(self, slot: Slot, summary: Summary) -> bool:
         """Whether the inflated copy is there, if the shard needs one."""
@@ -143,6 +153,8 @@ class Indexer(Builder):
                 found = self._install(slot, published.read())
             if found is None:
                 logger.warning("The published index of %s cannot be used.", self.file.label)
+        if found and self._is_outdated(found[0]):
+            return None
         if found and not self._has_copy(slot, found[0]):
             with self.cache.writing():
                 self.cache.clear(slot)

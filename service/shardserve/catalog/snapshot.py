@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shardserve.formats.columns import Request
 from shardserve.formats.shard import Damage
+from shardserve.formats.sniff import format_named_by, is_placeholder
 from shardserve_client.columns import Layout
 from shardserve_client.errors import DataError, RequestError
 from shardserve_client.schema import Schema, find_feature
@@ -59,13 +60,14 @@ class Snapshot:
 
     def refusal(self) -> DataError | None:
         """Why batches are not served, if they are not."""
-        if self.skips_damage or not (first := next(self.damage(), None)):
+        if (self.skips_damage and self.records) or not (first := next(self.damage(), None)):
             return None
         others = self.damage_count - 1
         more = f" There {'is' if others == 1 else 'are'} {others:,} more." if others else ""
+        advice = "With --on-damage skip, the sound records are served."
         return DataError(
             f"{self.name!r} is damaged: {describe_damage(*first)}.{more} "
-            "With --on-damage skip, the sound records are served.",
+            f"{advice if self.records else 'It has no valid record.'}",
             "damaged",
         )
 
@@ -96,6 +98,7 @@ def take_snapshot(
     repair: Callable[[Shard], None],
     cache: Cache,
 ) -> Snapshot:
+    _refuse_other_formats(contents, skips_damage)
     schema, keys, schema_warnings = infer_schema(contents, family)
     schema, hinted, sidecar_warnings = _refine(found, schema, cache)
     for name, spec in preset.items():
@@ -117,6 +120,25 @@ def take_snapshot(
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
     )
+
+
+def _refuse_other_formats(contents: Contents, skips_damage: bool) -> None:
+    """A file of another format is not damage, unless it is a placeholder among real shards."""
+    has_records = contents.records > 0
+    others = [
+        (shard.file.label, name)
+        for shard in contents.shards
+        for damage in shard.summary.damage[:1]
+        if (name := format_named_by(damage.problem))
+        and not (has_records and (skips_damage or is_placeholder(name)))
+    ]
+    if others:
+        label, name = others[0]
+        more = f" Nor are {len(others) - 1:,} more of the files." if len(others) > 2 else ""
+        more = f" Nor is {others[1][0]}." if len(others) == 2 else more
+        raise DataError(
+            f"{label} is not a TFRecord file: it looks like {name}.{more}", "unsupported_format"
+        )
 
 
 def _refine(
