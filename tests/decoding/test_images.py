@@ -2,6 +2,7 @@
 
 import io
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,11 +83,65 @@ def test_sixteen_bits(tf, dataset_of, channels):
         )
 
 
-def test_cmyk(tf, dataset_of):
+def segment(marker, body):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(body) + 2) + body
+
+
+ADOBE = segment(0xEE, b"Adobe\0\x64" + bytes(5))
+
+
+@pytest.mark.parametrize("by_pillow", [False, True])
+@pytest.mark.parametrize(
+    "header",
+    [
+        ADOBE,
+        b"",
+        segment(0xFE, b"Adobe Photoshop"),
+        segment(0xE1, ADOBE),
+        segment(0xEE, b"Adobe\0d"),
+    ],
+    ids=["marked", "unmarked", "comment", "in a thumbnail", "too short"],
+)
+def test_cmyk(tf, dataset_of, monkeypatch, header, by_pillow):
     out = io.BytesIO()
     Image.frombytes("CMYK", (53, 37), RGBA.tobytes()).save(out, "JPEG")
-    (ours,) = read(dataset_of([{"x": out.getvalue()}]), ss.Image())["x"]
-    assert distance(ours, tf.io.decode_jpeg(out.getvalue(), 3)) <= 2
+    assert ADOBE in out.getvalue()
+    data = out.getvalue().replace(ADOBE, header)
+    if by_pillow:  # As for a chroma sampling that TurboJPEG does not know.
+        monkeypatch.setattr("simplejpeg.decode_jpeg_header", mock.Mock(side_effect=ValueError))
+    (ours,) = read(dataset_of([{"x": data}]), ss.Image(exif=by_pillow))["x"]
+    method = "INTEGER_ACCURATE" if by_pillow else ""
+    assert distance(ours, tf.io.decode_jpeg(data, 3, dct_method=method)) <= 2
+
+
+@pytest.mark.parametrize("layout", ["HWC", "CHW"])
+def test_a_feature_that_holds_the_whole_shape(dataset_of, layout):
+    images = [picture(size, size + 1) for size in (4, 8)]
+    stored = [image.transpose(2, 0, 1) if layout == "CHW" else image for image in images]
+    dataset = dataset_of([{"x": s.tobytes(), "shape": list(s.shape)} for s in stored])
+    options = {"stored_shape": ("shape",), "stored_layout": layout}
+    assert [a.tolist() for a in read(dataset, ss.Image(**options))["x"]] == [
+        image.tolist() for image in images
+    ]
+    resized = read(dataset, ss.Image((4, 5), **options))["x"]
+    assert resized.shape == (2, 4, 5, 3) and (resized[0] == images[0]).all()
+    options["stored_layout"] = "HWC" if layout == "CHW" else "CHW"
+    with pytest.raises(ss.DataError, match=f"record 0.*give stored_layout='{layout}'"):
+        read(dataset, ss.Image(**options))
+
+
+def test_a_stored_shape_is_held_to_the_channels(dataset_of):
+    for shape in ([37, 53], [37, 53, 1]):
+        dataset = dataset_of([{"x": GREY.tobytes(), "shape": shape}])
+        assert (
+            distance(read(dataset, ss.Image(channels=1, stored_shape="shape"))["x"][0], GREY) == 0
+        )
+        with pytest.raises(ss.DataError, match="give channels=1"):
+            read(dataset, ss.Image(stored_shape="shape"))
+    dataset = dataset_of([{"x": RGB.tobytes(), "h": 37, "w": 53, "c": 3, "size": RGB.size}])
+    assert distance(read(dataset, ss.Image(stored_shape=("h", "w", "c")))["x"][0], RGB) == 0
+    with pytest.raises(ss.DataError, match="not an image's"):
+        read(dataset, ss.Image(stored_shape=("size",)))
 
 
 @needs_corpus

@@ -48,6 +48,10 @@ def describe(tfds):
             "pair": f.Sequence(np.int32, length=2),
             "nested": f.Sequence(f.Sequence(np.int32)),
             "steps": f.Dataset(step),
+            "mask": f.LabeledImage(labels=["sky", "road"], shape=(4, 4, 1)),
+            "masks": f.Sequence(f.LabeledImage(labels=["in", "out"], shape=(4, 4, 1))),
+            "said": f.TranslationVariableLanguages(["de", "en"]),
+            "turns": f.Sequence(f.Translation(["de", "en"])),
         }
     )
 
@@ -74,6 +78,10 @@ def make(tfds, i):
         "objects": [
             {"bbox": tfds.features.BBox(0.1, 0.2, 0.3, 0.4), "kind": n} for n in range(i % 3)
         ],
+        "mask": random.integers(0, 2, (4, 4, 1), np.uint8),
+        "masks": [random.integers(0, 2, (4, 4, 1), np.uint8)],
+        "said": {"en": f"once {i}"},
+        "turns": [{"de": "ja", "en": "yes"}],
         "lone": frames[:1],
         "pair": [i, -i],
         "nested": [list(range(n)) for n in range(1, count + 1)],
@@ -145,7 +153,12 @@ def assert_reads_as_tfds(folder, expected):
                 np.testing.assert_array_equal(ours, theirs, name, strict=True)
     assert isinstance(batch["steps/action"], ss.Ragged)
     assert batch["steps/action"].values.shape[1:] == (7,) and batch["photo"].shape == (6, 16, 24, 3)
-    assert dataset.class_names == {"label": ["cat", "dog"], "objects/kind": ["a", "b", "c"]}
+    assert dataset.class_names == {
+        "label": ["cat", "dog"],
+        "objects/kind": ["a", "b", "c"],
+        "mask": ["sky", "road"],
+        "masks": ["in", "out"],
+    }
     assert shardserve.open(folder, "extra").specs() == dataset.specs()
 
 
@@ -218,6 +231,24 @@ def test_an_unreadable_sidecar_is_a_warning(written, tmp_path, text):
     dataset = shardserve.open(folder, "train")
     assert "stored" in dataset._source.snapshot(None).warnings[0]
     assert dataset[3]["id"] == 3 and dataset[3]["photo"].startswith(b"\xff\xd8")
+
+
+def test_tokens_and_audio_files_keep_their_axis_and_an_unknown_class_is_named(tmp_path):
+    def described(name, content):
+        return {"pythonClassName": name, "jsonFeature": {"json": json.dumps(content)}}
+
+    audio = {"audio": {"shape": {"dimensions": ["-1"]}, "dtype": "int16", "lazyDecode": True}}
+    features = {
+        "tokens": described("text_feature.Text", {"use_encoder": True}),
+        "clips": {"sequence": {"feature": audio, "length": "-1"}},
+        "own": described("mine.Graph", {}),
+    }
+    (tmp_path / "features.json").write_text(json.dumps({"featuresDict": {"features": features}}))
+    shard = write_shard(tmp_path / "a.tfrecord", [{"tokens": 7, "clips": b"RIFF", "own": 1}])
+    dataset = shardserve.open(shard)
+    assert dataset.specs() == {"tokens": ss.VarLen(), "clips": ss.VarLen(), "own": ss.Fixed()}
+    (warning,) = dataset._source.snapshot(None).warnings
+    assert "'own' is served as it is stored" in warning
 
 
 def test_nothing_that_a_sidecar_names_is_imported(tmp_path, monkeypatch):

@@ -95,11 +95,17 @@ class Pixels(Decoded, abstract=True):
                 raise RequestError("An encoded float32 image is a depth map: give channels=1.")
             return
         shape = as_named_shape(self.stored_shape)
-        channels = 1 if len(shape) == 2 else shape[0 if self.stored_layout == "CHW" else -1]
-        if len(shape) not in (2, 3) or channels not in (1, 3, 4):
+        channels = shape[0 if self.stored_layout == "CHW" else -1] if shape else None
+        if len(shape) == 2:
+            channels = 1
+        elif isinstance(channels, str):  # Each record says, and is held to `channels`.
+            channels = self.channels
+        elif len(shape) == 1:
+            channels = None
+        if len(shape) > 3 or channels not in (1, 3, 4):
             raise RequestError(
                 f"stored_shape must be a height and a width, with 1, 3 or 4 channels placed as "
-                f"in {self.stored_layout}, not {shape}."
+                f"in {self.stored_layout}, or name a feature that holds them, not {shape}."
             )
         if self.channels not in (3, channels):
             raise RequestError("Raw pixels keep the channels of their stored_shape.")

@@ -77,9 +77,11 @@ def _decode_jpeg(data: memoryview, channels: int) -> Array:
     check_size(height, width)
     is_inked = colours in ("CMYK", "YCCK")
     pixels = jpeg.decode_any(data, "CMYK" if is_inked else _JPEG_COLOURS[channels])
-    if not is_inked:
-        return pixels
-    inks = (pixels if b"Adobe" in bytes(data) else ~pixels).astype(np.uint16)
+    return _from_cmyk(pixels, data, channels) if is_inked else pixels
+
+
+def _from_cmyk(stored: Array, data: memoryview, channels: int) -> Array:
+    inks = (stored if jpeg.has_adobe_marker(data) else ~stored).astype(np.uint16)
     return _with_channels((inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8), channels)
 
 
@@ -108,6 +110,8 @@ def _decode_with_pillow(data: memoryview, kind: str, channels: int, wide: bool) 
     if kind == "PNG" and data[24] == 16:
         pixels = _with_channels(_sixteen_bits(data, file), channels)
         return pixels if wide else (pixels >> 8).astype(np.uint8)
+    if file.mode == "CMYK":  # Pillow inverts every such JPEG, whatever its markers say.
+        return _from_cmyk(~np.asarray(file), data, channels)
     has_alpha = file.has_transparency_data
     mode = "RGBA" if has_alpha else "L" if file.mode in ("1", "L") else "RGB"
     image = file if file.mode == mode else file.convert(mode)

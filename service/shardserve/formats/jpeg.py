@@ -12,6 +12,7 @@ from shardserve_client.specs.images import MAX_PIXELS
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 _JFIF_VERSION = re.compile(rb"\A(\xff\xe0..JFIF\0).", re.DOTALL)
+_ADOBE = re.compile(rb"\xff\xee..Adobe.{7}", re.DOTALL)
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
 
 
@@ -42,10 +43,22 @@ def decode_any(data: memoryview, colours: str) -> Array:
     return pixels
 
 
+def has_adobe_marker(data: memoryview) -> bool:
+    """Whether the header has Adobe's APP14 segment, which says that CMYK is stored inverted."""
+    return any(map(_ADOBE.match, _split_header(bytes(data))[0]))
+
+
 def _with_tidy_header(jpeg: bytes) -> bytes:
     """TurboJPEG stops at stray bytes and at unknown JFIF versions, which libjpeg passes over."""
-    kept, at = [jpeg[:2]], 2
+    segments, scans = _split_header(jpeg)
+    kept = (_JFIF_VERSION.sub(b"\\1\1", segment) for segment in segments)
+    return b"".join([jpeg[:2], *kept, scans]) if scans else jpeg
+
+
+def _split_header(jpeg: bytes) -> tuple[list[bytes], bytes]:
+    """The segments before the first scan, and the rest of the file."""
+    segments, at = [], 2
     while (marker := _MARKER.search(jpeg, at)) and marker[0] != _SCAN:
         at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
-        kept.append(_JFIF_VERSION.sub(b"\\1\1", jpeg[marker.start() : at]))
-    return b"".join([*kept, jpeg[marker.start() :]]) if marker else jpeg
+        segments.append(jpeg[marker.start() : at])
+    return segments, jpeg[marker.start() :] if marker else b""

@@ -29,6 +29,8 @@ _OLDER_KINDS = {
     "Audio": "audio",
     "Text": "text",
     "BBoxFeature": "boundingBox",
+    "Translation": "translation",
+    "TranslationVariableLanguages": "translation",
 }
 
 
@@ -70,7 +72,7 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
         except (_Unsupported, RequestError) as error:
             reason = str(error).rstrip(".")
             hints.warnings.append(f"{leaf.name!r} is served as it is stored: {reason}.")
-        if leaf.kind == "classLabel":
+        if leaf.kind in ("classLabel", "image"):  # A LabeledImage's pixels are classes.
             _add_class_names(hints, folder, leaf.path, _stored_key(leaf))
     return hints
 
@@ -96,6 +98,8 @@ def _add_class_names(hints: Hints, folder: Path, path: tuple[str, ...], key: str
 
 
 def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:
+    if "jsonFeature" in node:  # The older form, inside the newer.
+        node = {"type": node["pythonClassName"], "content": node["jsonFeature"].get("json", {})}
     if "type" not in node:
         kind = next((kind for kind in _OLDER_KINDS.values() if kind in node), "")
         if not kind and "pythonClassName" not in node:
@@ -103,6 +107,8 @@ def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:
         return kind, node.get(kind, {})
     kind, content = _OLDER_KINDS.get(node["type"].rpartition(".")[2], ""), node["content"]
     content = json.loads(content) if isinstance(content, str) else content
+    if node["type"].endswith(".TranslationVariableLanguages"):
+        return kind, {"variableLanguagesPerExample": True}
     is_bare = kind == "featuresDict" and "proto_cls" not in node
     return kind, {"features": content} if is_bare else content
 
@@ -115,7 +121,18 @@ def _leaves(node: dict[str, Any], outer: _Leaf) -> Iterator[_Leaf]:
     elif kind == "sequence":
         length = int(content.get("length") or -1)
         yield from _leaves(content["feature"], replace(outer, sequences=(*outer.sequences, length)))
-    elif kind:
+    elif kind == "translation":
+        names = content.get("languages", ())
+        if content.get("variableLanguagesPerExample"):
+            names = ("language", "translation")
+            outer = replace(outer, sequences=(*outer.sequences, -1))
+        for name in names:
+            yield replace(outer, path=(*outer.path, name), kind="text", dtype="string")
+    elif kind == "text" and content.get("use_encoder"):  # Its tokens are stored.
+        yield replace(outer, kind=kind, shape=(-1,))
+    elif not kind:
+        yield outer
+    else:
         shape = content.get("shape") or ((4,) if kind == "boundingBox" else ())
         sizes = shape.get("dimensions", ()) if isinstance(shape, dict) else shape
         usual = {
@@ -143,6 +160,8 @@ def _stored_key(leaf: _Leaf) -> str:
 
 
 def _add_spec(hints: Hints, leaf: _Leaf, schema: Schema) -> None:
+    if not leaf.kind:
+        raise _Unsupported("its class is not one of TFDS's own")
     key = _stored_key(leaf)
     has_own_shape = leaf.shape.count(-1) > 1 and leaf.encoding != "none"
     key = f"{key}/value" if has_own_shape else key
@@ -150,9 +169,8 @@ def _add_spec(hints: Hints, leaf: _Leaf, schema: Schema) -> None:
         raise _Unsupported("the records have no such feature")
     options: dict[str, Any] = {} if key == leaf.name else {"key": key}
     if leaf.kind != "image" and leaf.encoding == "none":
-        if spec := _listed_spec(leaf, schema[key].type, options):
-            hints.specs[leaf.name] = spec
-            hints.hidden.update(getattr(spec, "row_lengths", ()))
+        spec = hints.specs[leaf.name] = _listed_spec(leaf, schema[key].type, options)
+        hints.hidden.update(getattr(spec, "row_lengths", ()))
         return
 
     # Each item is one bytes value.
@@ -174,14 +192,14 @@ def _add_spec(hints: Hints, leaf: _Leaf, schema: Schema) -> None:
         hints.specs[leaf.name] = VarLen()
 
 
-def _listed_spec(leaf: _Leaf, stored: str | None, options: dict[str, Any]) -> Spec | None:
+def _listed_spec(leaf: _Leaf, stored: str | None, options: dict[str, Any]) -> Spec:
     """For values that lie in the Feature's own list."""
     if stored != "bytes" and leaf.dtype not in (stored, "string", "object", "str"):
         if leaf.dtype == "uint64":
             raise _Unsupported("its uint64 values are the bits of the int64 ones")
         options["dtype"] = leaf.dtype
-    if leaf.kind == "audio" and stored == "bytes":
-        return None
+    if leaf.kind == "audio" and stored == "bytes":  # Each value is a whole file.
+        leaf = replace(leaf, shape=())
     if (depth := len(leaf.sequences)) > 1:
         options["row_lengths"] = [f"{leaf.name}/ragged_row_lengths_{n}" for n in range(depth - 1)]
     shape = (-1, *leaf.shape) if depth > 1 else (*leaf.sequences, *leaf.shape)

@@ -160,8 +160,7 @@ class Painter:
             if not self._is_listed or shape is None:
                 raise
             raise Misfit(f"should fill shape {shape}, but has {len(data):,} values") from None
-        if len(shape) != len(self._spec.stored_shape):
-            raise Misfit(f"has shape {shape}, which is not an image's")
+        self._check_channels(shape)
         is_planar = self._spec.stored_layout == "CHW"
         check_size(*(shape[-2:] if is_planar else shape[:2]))
         pixels: Array = np.frombuffer(data, self._stored_dtype).reshape(shape)
@@ -173,6 +172,18 @@ class Painter:
         if pixels.dtype == np.int64 and (converted != pixels).any():
             raise Misfit(f"has values that {self.dtype} cannot hold; see stored_dtype")
         return converted
+
+    def _check_channels(self, shape: Shape) -> None:
+        """Where a feature gives the shape, the spec could not."""
+        if len(shape) not in (2, 3):
+            raise Misfit(f"has shape {shape}, which is not an image's")
+        layout, wanted = self._spec.stored_layout, self._spec.channels
+        counts = {"HWC": shape[2], "CHW": shape[0]} if len(shape) == 3 else {layout: 1}
+        if counts[layout] != wanted:
+            fits = [f"stored_layout={name!r}" for name, n in counts.items() if n == wanted]
+            fits += [f"channels={counts[layout]}"] if counts[layout] in (1, 3, 4) else []
+            advice = f"; give {' or '.join(fits)}" if fits else ""
+            raise Misfit(f"has shape {shape}, which is not {layout} with channels={wanted}{advice}")
 
 
 def _copy_each(sources: list[Array], targets: list[Array]) -> None:
