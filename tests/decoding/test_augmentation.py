@@ -116,6 +116,49 @@ def test_boxes_stay_on_what_they_mark(dataset_of, fit):
             assert (corners[2:] - corners[:2]).min() <= 1
 
 
+BOX_FORMS = {
+    ("yxyx", True): [0.25, 0.2, 0.75, 0.9],
+    ("xyxy", True): [0.2, 0.25, 0.9, 0.75],
+    ("yxyx", False): [10, 12, 30, 54],
+    ("xyxy", False): [12, 10, 54, 30],
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("order", "normalized"), BOX_FORMS)
+def test_boxes_go_from_any_form_to_any_other(dataset_of, order, normalized):
+    box = BOX_FORMS[order, normalized]
+    dataset = dataset_of([{"x": encode(SOURCE), "box": box + [0 * box[0]] * 4}, {"box": box}])
+    for (output_order, output_normalized), expected in BOX_FORMS.items():
+        spec = ss.Boxes(
+            "x",
+            order=order,
+            normalized=normalized,
+            output_order=output_order,
+            output_normalized=output_normalized,
+        )
+        boxes = read(dataset, {"x": ss.Image((80, 120), default=0), "box": spec})["box"]
+        doubled = np.multiply(expected, 1 if output_normalized else 2)
+        assert distance(boxes[0], [doubled, [0] * 4]) < 1e-4
+        assert distance(boxes[1], [expected if normalized == output_normalized else [0] * 4]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("box", "options", "words"),
+    [
+        (BOX_FORMS["yxyx", True], {"order": "xyxy", "normalized": False}, "as fractions would"),
+        (BOX_FORMS["yxyx", False], {}, "as pixels would"),
+        (BOX_FORMS["xyxy", False], {"normalized": False}, "x and y swapped"),
+        ([20, 30, 5, 5], {"normalized": False}, "a corner and a size"),
+        ([10, 10, 300, 300], {"normalized": False}, "far beyond"),
+    ],
+)
+def test_boxes_that_contradict_their_form_are_warned_of(dataset_of, box, options, words):
+    dataset = dataset_of([{"x": encode(SOURCE), "box": box}])
+    with pytest.warns(UserWarning, match=f"{words}.*output_order"):
+        read(dataset, {"x": ss.Image(8), "box": ss.Boxes("x", **options)})
+
+
 def test_boxes_without_an_image_stay_put(dataset_of):
     dataset = dataset_of([{"x": encode(SOURCE)}, {"box": [1, 2, 30, 40]}])
     batch = read(dataset, {"x": ss.Image(8, default=0), "box": ss.Boxes("x", normalized=False)})

@@ -79,6 +79,10 @@ class Spec:
         values = ((field, getattr(self, field.name)) for field in ordered)
         return {field.name: value for field, value in values if value != field.default}
 
+    def _for_server(self) -> "Spec":
+        """Without the options that only the client acts on, which an older server would refuse."""
+        return self
+
     def _probe(self) -> "Spec | None":
         """A looser spec for the first records, if they must settle what the schema cannot."""
         return None

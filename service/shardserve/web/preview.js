@@ -97,9 +97,9 @@ function pixels({ images, shape }, output, boxes) {
 }
 
 /** A box that was cropped away has no area. */
-function drawnBoxes({ values, order, normalized }, height, width) {
-  const places = order === "xyxy" ? [1, 0, 3, 2] : [0, 1, 2, 3];
-  const scale = normalized === false ? [height, width] : [1, 1];
+function drawnBoxes({ values, order, normalized, output_order, output_normalized }, height, width) {
+  const places = (output_order ?? order) === "xyxy" ? [1, 0, 3, 2] : [0, 1, 2, 3];
+  const scale = (output_normalized ?? normalized) === false ? [height, width] : [1, 1];
   const box = (_, at) => ({ sides: places.map((place, side) => values[4 * at + place] / scale[side % 2]) });
   const boxes = Array.from({ length: values.length / 4 }, box);
   return boxes.filter(({ sides: [top, left, bottom, right] }) => bottom > top && right > left);
