@@ -88,9 +88,18 @@ def from_problem(problem: Mapping[str, Any]) -> ShardserveError:
     return error
 
 
+def shortened(text: str, limit: int) -> str:
+    """The text, without its middle if it has more than `limit` characters."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 4
+    return f"{text[: limit - tail - 3]}...{text[-tail:]}"
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """A message that suggests the nearest of the real names, and lists them."""
     names = list(known)
+    name = shortened(name, 200) if isinstance(name, str) else name
     if not names:
         return f"There is no {what} {name!r}, nor any other."
     nearest = get_close_matches(str(name), names, n=1)

@@ -43,7 +43,7 @@ def test_only_new_or_changed_shards_are_read(catalog, folder, monkeypatch):
     assert catalog.snapshot("d.train", old.fingerprint).reader.record(5) == example({"id": 5})
 
     monkeypatch.setattr(retired, "KEPT_SECONDS", 0)
-    catalog.retired.expire()
+    catalog.expire()
     with pytest.raises(ss.MismatchError):
         catalog.snapshot("d.train", old.fingerprint)
 
@@ -73,8 +73,6 @@ def test_removed_datasets_and_changed_sidecars_are_noticed(catalog, folder):
 def test_a_pinned_stream_reconnects_after_sighup(folder, tmp_path, workers):
     flags = ("--reload-seconds", 0, "--workers", workers, "--cache-dir", tmp_path / "cache")
     with Server(folder, *flags) as server:
-        # A worker that starts after the change never has the old snapshot.
-        wait_until(lambda: len(list(tmp_path.glob(f"cache/{leases.FOLDER}/*"))) == workers)
         client = ss.Client(server.url)
         old = client.dataset("d.train")
         expected = ids(old, batch_size=2, shuffle=True)

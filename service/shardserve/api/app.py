@@ -8,6 +8,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from shardserve import __version__
 from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.following import Follower
 from shardserve.catalog.upkeep import kept_up
 from shardserve.pipeline import decode
 from shardserve.pipeline.statistics.store import StatisticsStore
@@ -22,24 +23,27 @@ from . import (
     preview,
     problems,
     records,
+    redaction,
     statistics,
     values,
 )
 from .headers import SafetyHeaders
 from .logs import RequestLog
+from .scoping import Scoping
 from .sealing import SealedAnswers
 from .workshop import Workshop
 
 
-def create_app(catalog: Catalog) -> FastAPI:
-    """The app starts the catalog's indexing, and stops it."""
+def create_app(catalog: Catalog | Follower) -> FastAPI:
+    """The app of a catalog, which it starts and closes."""
+    redaction.hide(catalog.cache.folder)
     decode.configure(catalog.settings)
     decode.preload()
     workshop, store = Workshop(catalog.settings), StatisticsStore(catalog)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with kept_up(catalog):
+        with kept_up(catalog) if isinstance(catalog, Catalog) else catalog.following():
             yield
         store.close()
         workshop.pool.shutdown(cancel_futures=True)
@@ -55,9 +59,10 @@ def create_app(catalog: Catalog) -> FastAPI:
         responses=problems.RESPONSES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.catalog, app.state.workshop, app.state.statistics = catalog, workshop, store
+    app.state.workshop = workshop
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=access.MAX_REQUEST_BYTES)
+    app.add_middleware(Scoping, catalog, store)
     app.add_middleware(SealedAnswers)
     app.add_middleware(access.Guard, catalog.settings)
     app.add_middleware(SafetyHeaders)

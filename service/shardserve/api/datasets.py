@@ -4,18 +4,21 @@ from fastapi import APIRouter
 
 from .dependencies import TheCatalog, TheSnapshot
 from .models import DatasetInfo, DatasetList, SchemaInfo, ShardList
+from .redaction import redacted_once
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
 
 @router.get("")
 def list_datasets(catalog: TheCatalog) -> DatasetList:
-    return DatasetList.of(catalog)
+    listed = DatasetList.of(catalog)
+    listed.datasets = list(map(_redacted, listed.datasets))
+    return listed
 
 
 @router.get("/{name}")
 def get_dataset(catalog: TheCatalog, name: str) -> DatasetInfo:
-    return DatasetInfo.of(catalog.entry(name))
+    return _redacted(DatasetInfo.of(catalog.entry(name)))
 
 
 @router.get("/{name}/schema")
@@ -26,3 +29,9 @@ def get_schema(snapshot: TheSnapshot) -> SchemaInfo:
 @router.get("/{name}/shards")
 def list_shards(snapshot: TheSnapshot) -> ShardList:
     return ShardList.of(snapshot)
+
+
+def _redacted(info: DatasetInfo) -> DatasetInfo:
+    info.error = info.error and redacted_once(info.error)
+    info.warnings = list(map(redacted_once, info.warnings))
+    return info

@@ -10,7 +10,8 @@ from .visible import VisibleCatalog
 
 
 async def _catalog(request: Request) -> VisibleCatalog:
-    return VisibleCatalog(request.app.state.catalog, request.state.grant)
+    catalog: VisibleCatalog = request.state.catalog
+    return catalog
 
 
 TheCatalog = Annotated[VisibleCatalog, Depends(_catalog)]

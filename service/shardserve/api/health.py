@@ -1,9 +1,11 @@
 """Routes for probes."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 
 from shardserve import __version__, native
 from shardserve_client.errors import UnavailableError
+
+from .dependencies import TheCatalog
 
 router = APIRouter(tags=["health"])
 
@@ -15,8 +17,8 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/readyz")
-async def readiness(request: Request) -> dict[str, str]:
+async def readiness(catalog: TheCatalog) -> dict[str, str]:
     """Answers 200 once every dataset has been indexed, or has failed to be."""
-    if not request.app.state.catalog.is_settled:
+    if not catalog.is_settled:
         raise UnavailableError("Some datasets are still being indexed.", "indexing")
     return {"status": "ready"}

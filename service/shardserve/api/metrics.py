@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import GaugeMetricFamily
 
-from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.catalog import Entry
 from shardserve.pipeline.meter import meter
 
 router = APIRouter(tags=["health"])
@@ -79,12 +79,12 @@ def _forget_dead_workers(folder: str) -> None:
 
 
 class _Datasets:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries = entries
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily("shardserve_datasets", "Datasets by status.", labels=["status"])
-        statuses = [entry.status for entry in self._catalog.entries.values()]
+        statuses = [entry.status for entry in self._entries.values()]
         for status in ("indexing", "ready", "damaged", "failed"):
             family.add_metric([status], statuses.count(status))
         yield family
@@ -93,7 +93,7 @@ class _Datasets:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_metrics(request: Request) -> Response:
     registry = CollectorRegistry()
-    registry.register(_Datasets(request.app.state.catalog))
+    registry.register(_Datasets(request.state.catalog.entries))
     if folder := os.environ.get(_FOLDER):
         _forget_dead_workers(folder)
         multiprocess.MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from shardserve_client.errors import RequestError, ShardserveError, to_problem
 
 from . import metrics
+from .redaction import redacted_error
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -34,8 +35,7 @@ RESPONSES: dict[int | str, dict[str, Any]] = {"4XX": _DOCUMENTED, "5XX": _DOCUME
 
 def respond(error: ShardserveError, headers: Mapping[str, str] | None = None) -> JSONResponse:
     metrics.errors.labels(error.code).inc()
-    problem = to_problem(error)
-    problem["detail"] = problem["detail"].encode(errors="backslashreplace").decode()
+    problem = to_problem(redacted_error(error))
     retry = {"Retry-After": "1"} if error.status == HTTPStatus.SERVICE_UNAVAILABLE else {}
     return JSONResponse(problem, error.status, {**retry, **(headers or {})}, MEDIA_TYPE)
 

@@ -4,24 +4,23 @@ import contextlib
 import errno
 import os
 import resource
-import signal
 import socket
 import ssl
-from collections.abc import Callable
 from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.supervisors import Multiprocess
 
 from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.upkeep import kept_up
 from shardserve.settings import Settings
 from shardserve_client.errors import RequestError
 
-from . import logs, metrics
+from . import metrics
 from .access import is_loopback
 from .app import create_app
 from .protocol import Protocol
+from .workers import Supervisor, WorkerApp
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -68,8 +67,8 @@ def url_of(listener: socket.socket, settings: Settings) -> str:
 class Server(uvicorn.Server):
     """At shutdown, ends streams rather than waiting for them: their clients resume."""
 
-    def __init__(self, app: FastAPI) -> None:
-        super().__init__(_config(app, app.state.catalog.settings))
+    def __init__(self, app: FastAPI, settings: Settings) -> None:
+        super().__init__(_config(app, settings))
         self._app = app
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -77,27 +76,17 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-class _Reloading(Multiprocess):
-    """Passes SIGHUP on: new workers would lack the snapshots that streams are pinned to."""
-
-    def handle_hup(self) -> None:
-        for process in self.processes:
-            if process.pid:
-                os.kill(process.pid, signal.SIGHUP)
-
-
 def run(catalog: Catalog, listener: socket.socket) -> None:
     """Serve until a signal says to stop."""
     settings = catalog.settings
     _allow_descriptors()
     if settings.workers == 1:
-        Server(create_app(catalog)).run([listener])
+        Server(create_app(catalog), settings).run([listener])
         return
-    # Each worker has a catalog of its own; the cache's locks let only one index each shard.
-    with catalog, metrics.shared_by_workers():
-        config = _config(partial(_worker_app, settings), settings)
-        supervisor = Multiprocess if settings.reload_seconds is None else _Reloading
-        supervisor(config, sockets=[listener]).run()
+    # First, as it takes over every signal, and reloading needs SIGHUP back.
+    supervisor = Supervisor(_config(WorkerApp(catalog), settings), sockets=[listener])
+    with kept_up(catalog), metrics.shared_by_workers():
+        supervisor.run()
 
 
 def _allow_descriptors() -> None:
@@ -107,14 +96,9 @@ def _allow_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _worker_app(settings: Settings) -> FastAPI:
-    logs.configure(settings.log_format)
-    return create_app(Catalog(settings))
-
-
-def _config(app: FastAPI | Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
+def _config(app: FastAPI | WorkerApp, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
-        app,
+        app,  # type: ignore[arg-type]
         factory=not isinstance(app, FastAPI),
         workers=settings.workers,
         ssl_certfile=settings.tls_cert,

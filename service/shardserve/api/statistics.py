@@ -49,11 +49,8 @@ async def get_statistics(
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the result.")] = 10,
 ) -> StatisticsInfo:
     """Statistics of every record. The first request starts computing them."""
-    store: StatisticsStore = request.app.state.statistics
-    computation, deadline = (
-        store.request(snapshot, request.state.grant.allows),
-        time.monotonic() + wait,
-    )
+    store: StatisticsStore = request.state.statistics
+    computation, deadline = store.request(snapshot), time.monotonic() + wait
     while not computation.result.done() and time.monotonic() < deadline:
         if request.app.state.workshop.is_closing:
             break

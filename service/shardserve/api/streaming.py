@@ -21,6 +21,7 @@ from shardserve_client.wire import Piece
 from . import metrics
 from .body import Body
 from .frames import Encoder
+from .redaction import redacted_error
 from .workshop import Run, Task, Workshop
 
 _RUN_SECONDS = 0.02
@@ -92,7 +93,7 @@ class BatchResponse(Response):
         except ShardserveError as caught:
             if not steps:
                 raise  # Nothing is sent yet, so it can have its own status.
-            error = caught.with_traceback(None)
+            error = redacted_error(caught)
             metrics.errors.labels(error.code).inc()
         if not steps:
             await send(start)

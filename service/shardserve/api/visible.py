@@ -1,6 +1,6 @@
 """The catalog as one token sees it. What lies outside its scope does not seem to exist."""
 
-from shardserve.catalog.catalog import Catalog, Entry
+from shardserve.catalog.catalog import BaseCatalog, Entry
 from shardserve.catalog.files import Skipped
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client.errors import NotFoundError, unknown_name
@@ -9,10 +9,15 @@ from .access import Grant
 
 
 class VisibleCatalog:
-    def __init__(self, catalog: Catalog, grant: Grant) -> None:
+    def __init__(self, catalog: BaseCatalog, grant: Grant) -> None:
         self._catalog = catalog
         self._grant = grant
-        self.settings = catalog.settings
+        self.settings, self.cache = catalog.settings, catalog.cache
+
+    @property
+    def is_settled(self) -> bool:
+        """Of the whole server, as `/readyz` tells anyone."""
+        return self._catalog.is_settled
 
     @property
     def entries(self) -> dict[str, Entry]:

@@ -104,7 +104,8 @@ os.register_at_fork(after_in_child=_unlock)
 
 
 class Cache:
-    def __init__(self, folder: Path, budget: int) -> None:
+    def __init__(self, folder: Path, budget: int, checks: bool = True) -> None:
+        """With `checks`, a folder that cannot be written is an error at once."""
         self.folder = folder
         self.ledger = Ledger(folder)
         self.outage_seconds = 60.0
@@ -116,9 +117,10 @@ class Cache:
         self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
         self._used: int | None = None
         self._has_collected = False
-        with self.writing():
-            self._shards.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._shards).close()
+        if checks:
+            with self.writing():
+                self._shards.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self._shards).close()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -131,7 +133,13 @@ class Cache:
             ) from error
 
     def slot(self, shard: Path, stamp: str | None = None) -> Slot:
-        name, stamp = folder_name(shard), stamp or stamp_of(shard)
+        return self._own_slot(folder_name(shard), stamp or stamp_of(shard))
+
+    def adopt(self, slot: Slot) -> Slot:
+        """Another process's slot, as one that is in use here."""
+        return self._own_slot(slot.folder.name, slot.stamp).listing(slot.records)
+
+    def _own_slot(self, name: str, stamp: str) -> Slot:
         with _lock:
             if (slot := self._own_slots.get((name, stamp))) is None:
                 slot = Slot(self._shards / name, stamp, self.ledger.folder)

@@ -1,8 +1,10 @@
 """Every dataset that a server offers, indexed in the background."""
 
+import contextlib
+import ctypes
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from natsort import natsorted
@@ -19,37 +21,95 @@ from shardserve_client.errors import (
 from .cache import Cache
 from .discovery import Found, discover
 from .entries import Entry, Status
+from .files import Skipped
 from .indexer import Shard
 from .repairs import Repairs
 from .retired import Retired
 from .settling import Settler
 from .snapshot import Snapshot
 
-__all__ = ["Catalog", "Entry", "Status"]
+__all__ = ["BaseCatalog", "Catalog", "Entry", "Status"]
 
 logger = logging.getLogger("shardserve")
 
 
-class Catalog:
-    """Discovers at once, and indexes after `start`. `force` ignores what is cached."""
+class BaseCatalog:
+    """The part of a catalog that requests read: datasets by name, and their snapshots."""
+
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self.settings = settings
+        self.cache = cache
+        self.entries: dict[str, Entry] = {}
+        self.skipped: list[Skipped] = []
+        self.retired = Retired()
+        self.is_reloading = False
+        self._cancelled = threading.Event()
+        self.repairs = Repairs(cache, self._cancelled)
+
+    @property
+    def is_settled(self) -> bool:
+        return all(entry.outcome for entry in self.entries.values())
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a request has to call `refresh` first, as only a copy of a catalog may."""
+        return False
+
+    def refresh(self) -> None:
+        """Take up the changes to the catalog that this one is a copy of."""
+
+    def close(self) -> None:
+        self._cancelled.set()
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise NotFoundError(unknown_name("dataset", name, self.entries), "unknown_dataset")
+        return self.entries[name]
+
+    def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
+        current = self.entries.get(name)
+        outcome = current.outcome if current else None
+        if fingerprint and not (
+            isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
+        ):
+            if retired := self.retired.find(name, fingerprint):
+                return retired
+            if self.is_reloading:  # Another replica may have finished first.
+                raise UnavailableError(f"{name!r} is being reloaded.", "reloading")
+        entry = self.entry(name)
+        outcome = entry.outcome
+        if outcome is None:
+            raise UnavailableError(
+                f"{name!r} is still being indexed: {entry.progress:.0%} done.", "indexing"
+            )
+        if isinstance(outcome, ShardserveError):
+            raise type(outcome)(str(outcome), outcome.code)
+        if fingerprint not in (None, outcome.fingerprint):
+            raise MismatchError(
+                f"{name!r} has other data than was asked for: its fingerprint is "
+                f"{outcome.fingerprint}, not {fingerprint}."
+            )
+        return outcome
+
+
+class Catalog(BaseCatalog):
+    """A catalog that discovers at once, and indexes after `start`. `force` ignores the cache."""
 
     def __init__(self, settings: Settings, force: bool = False) -> None:
         self._sources = settings.sources()
         discovery = discover(self._sources)
-        self.settings = settings
+        super().__init__(settings, Cache(settings.cache_dir, settings.cache_size))
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
         if not any(found.failure for found in discovery.datasets):
             for name in settings.datasets:
                 self.entry(name)
-        self.cache = Cache(settings.cache_dir, settings.cache_size)
         self.on_settled: Callable[[Entry], None] = lambda entry: None
-        self.retired = Retired()
-        self._reloading = threading.Lock()
-        self._cancelled = threading.Event()
-        self.repairs = Repairs(self.cache, self._cancelled)
+        self.generation = ctypes.c_uint64()
+        """The number of changes so far. A server with workers puts it in shared memory."""
+        self.lock = threading.Condition()
+        self._reload_lock = threading.Lock()
         self._settler = Settler(settings, self.cache, self._cancelled, self._repair, force)
-        self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
@@ -59,23 +119,19 @@ class Catalog:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def is_settled(self) -> bool:
-        return all(entry.outcome for entry in self.entries.values())
-
     def start(self, only: str | None = None) -> None:
         """Index every dataset, or only one and its sibling splits."""
         self._index_later(self._family(self.entry(only)) if only else list(self.entries.values()))
 
     def wait(self, timeout: float | None = None, name: str | None = None) -> bool:
         """Whether the dataset, or every one, has been indexed or has failed to be."""
-        with self._changed:
-            return self._changed.wait_for(
+        with self.lock:
+            return self.lock.wait_for(
                 lambda: bool(self.entry(name).outcome) if name else self.is_settled, timeout
             )
 
     def close(self) -> None:
-        self._cancelled.set()
+        super().close()
         for thread in self._threads:
             thread.join()
 
@@ -86,7 +142,7 @@ class Catalog:
         A dataset that was ready is not replaced by one that has failed or is damaged.
         `only_failed` takes up only what failed for a reason that may have passed.
         """
-        with self._reloading:
+        with self._reloading():
             if not only_failed:
                 self._sources = self.settings.current_sources()
             discovery = discover(self._sources)
@@ -110,59 +166,58 @@ class Catalog:
                 else:
                     logger.warning("%s", entry.trouble)
             changed = [n for n in {**old, **entries} if old.get(n) is not entries.get(n)]
-            with self._changed:
+            with self.changing():
                 for name in changed:
                     if name in old and isinstance(outcome := old[name].outcome, Snapshot):
                         self.retired.add(outcome)
                 self.entries = {name: entries[name] for name in natsorted(entries)}
                 self.skipped = discovery.skipped
-                self._changed.notify_all()
             return changed
 
-    def entry(self, name: str) -> Entry:
-        if name not in self.entries:
-            raise NotFoundError(unknown_name("dataset", name, self.entries), "unknown_dataset")
-        return self.entries[name]
+    def invalidate(self, snapshot: Snapshot) -> None:
+        """Stop serving a snapshot of records that are not there, and index its dataset again."""
+        with self.changing():
+            entry = self.entries.get(snapshot.name)
+            if entry and entry.outcome is snapshot:
+                entry.outcome = None
+                self._index_later(self._family(entry))
+            else:
+                self.retired.drop(snapshot)
 
-    def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
-        current = self.entries.get(name)
-        outcome = current.outcome if current else None
-        if fingerprint and not (
-            isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
-        ):
-            if retired := self.retired.find(name, fingerprint):
-                return retired
-            if self._reloading.locked():  # Another replica may have finished first.
-                raise UnavailableError(f"{name!r} is being reloaded.", "reloading")
-        entry = self.entry(name)
-        outcome = entry.outcome
-        if outcome is None:
-            raise UnavailableError(
-                f"{name!r} is still being indexed: {entry.progress:.0%} done.", "indexing"
-            )
-        if isinstance(outcome, ShardserveError):
-            raise type(outcome)(str(outcome), outcome.code)
-        if fingerprint not in (None, outcome.fingerprint):
-            raise MismatchError(
-                f"{name!r} has other data than was asked for: its fingerprint is "
-                f"{outcome.fingerprint}, not {fingerprint}."
-            )
-        return outcome
+    def expire(self) -> None:
+        """Drop the retired snapshots that have been idle for too long."""
+        if idle := self.retired.expired():
+            with self.changing():
+                for snapshot in idle:
+                    self.retired.drop(snapshot)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """The context of every change to what is served. Whoever holds `lock` sees it whole."""
+        with self.lock:
+            self.generation.value += 1
+            yield
+            self.lock.notify_all()
 
     def _family(self, entry: Entry) -> list[Entry]:
         return [e for e in self.entries.values() if e.found.family == entry.found.family]
 
+    @contextlib.contextmanager
+    def _reloading(self) -> Iterator[None]:
+        with self._reload_lock:
+            with self.changing():
+                self.is_reloading = True
+            try:
+                yield
+            finally:
+                with self.changing():
+                    self.is_reloading = False
+
     def _repair(self, entry: Entry, shard: Shard) -> None:
         if self.repairs.mend(shard):
             return
-        with self._changed:  # The snapshot was of records that are not there.
-            if not isinstance(entry.outcome, Snapshot) or shard not in entry.outcome.shards:
-                return
-            if self.entries.get(entry.name) is not entry:
-                self.retired.drop(entry.outcome)
-            else:
-                entry.outcome = None
-                self._index_later(self._family(entry))
+        if isinstance(snapshot := entry.outcome, Snapshot) and shard in snapshot.shards:
+            self.invalidate(snapshot)
 
     def _index_later(self, entries: list[Entry]) -> None:
         thread = threading.Thread(target=self._index, args=(entries,), name="shardserve-catalog")
@@ -172,10 +227,9 @@ class Catalog:
 
     def _index(self, entries: list[Entry]) -> None:
         for entry, outcome in self._settler.outcomes(entries):
-            with self._changed:
+            with self.changing():
                 entry.outcome = outcome
                 self.on_settled(entry)
-                self._changed.notify_all()
 
 
 def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:

@@ -23,7 +23,6 @@ class Retired:
         snapshot.reader.last_read = time.monotonic()
         with self._lock:
             self.snapshots = {**self.snapshots, (snapshot.name, snapshot.fingerprint): snapshot}
-        self.expire()
 
     def find(self, name: str, fingerprint: str) -> Snapshot | None:
         if snapshot := self.snapshots.get((name, fingerprint)):
@@ -34,10 +33,11 @@ class Retired:
         with self._lock:
             self.snapshots = {key: s for key, s in self.snapshots.items() if s is not snapshot}
 
-    def expire(self) -> None:
-        now, idle_names = time.monotonic(), []
+    def expired(self) -> list[Snapshot]:
+        now, idle_names, expired = time.monotonic(), [], []
         for snapshot in sorted(self.snapshots.values(), key=lambda s: -s.reader.last_read):
             if (idle := now - snapshot.reader.last_read) >= min(_IDLE_SECONDS, KEPT_SECONDS):
                 idle_names.append(snapshot.name)
                 if idle >= KEPT_SECONDS or idle_names.count(snapshot.name) > _MAX_IDLE:
-                    self.drop(snapshot)
+                    expired.append(snapshot)
+        return expired

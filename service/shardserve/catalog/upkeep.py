@@ -15,7 +15,7 @@ from .leases import Lease
 
 _TICK_SECONDS = 10
 _MAX_RETRY_SECONDS = 600
-_OUTAGE_SECONDS = 2
+OUTAGE_SECONDS = 2
 """Clients try again by themselves, and a waiting thread is one that other datasets lack."""
 
 logger = logging.getLogger("shardserve")
@@ -24,7 +24,7 @@ logger = logging.getLogger("shardserve")
 @contextlib.contextmanager
 def kept_up(catalog: Catalog) -> Iterator[None]:
     """Starts the catalog and closes it. Entered on the main thread, this also handles SIGHUP."""
-    catalog.cache.outage_seconds = catalog.repairs.wait_seconds = _OUTAGE_SECONDS
+    catalog.cache.outage_seconds = catalog.repairs.wait_seconds = OUTAGE_SECONDS
     wakes: SimpleQueue[bool] = SimpleQueue()  # Safe in a signal handler. False means stop.
     with contextlib.ExitStack() as stack:
         is_main = threading.current_thread() is threading.main_thread()
@@ -45,7 +45,7 @@ def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
     due, is_asked, leased = _next_reload(interval), False, None
     retry_at, pause = 0.0, 1.0
     while True:
-        catalog.retired.expire()
+        catalog.expire()
         if leased != (state := (catalog.entries, catalog.retired.snapshots)):
             files = [file for entry in state[0].values() for file in entry.found.shards]
             files += [shard.file for snapshot in state[1].values() for shard in snapshot.shards]
@@ -70,7 +70,7 @@ def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
 
 
 def _next_reload(interval: float | None) -> float:
-    """By the clock, so that workers and replicas move on together."""
+    """By the clock, so that replicas move on together."""
     return (time.time() // interval + 1) * interval if interval else float("inf")
 
 

@@ -1,17 +1,20 @@
 """Statistics on request: computed once, in the background, and kept in the cache folder."""
 
 import contextlib
+import copy
 import hashlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, Self
 
-from shardserve.catalog.cache import CacheError
-from shardserve.catalog.catalog import Catalog
+from shardserve.catalog.cache import Cache, CacheError
+from shardserve.catalog.catalog import Entry
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.settings import Settings
 from shardserve_client.errors import UnavailableError
 
 from .compute import Digester, compute_statistics
@@ -33,55 +36,78 @@ class Computation:
     progress: float = 0.0
     result: Future[Statistics] = field(init=False)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.snapshot.name, *(sibling.name for sibling in self.siblings)
+
+
+class Datasets(Protocol):
+    """A catalog, or the part of one that a token may see."""
+
+    settings: Settings
+    cache: Cache
+
+    @property
+    def entries(self) -> Mapping[str, Entry]: ...
+
+    def snapshot(self, name: str) -> Snapshot: ...
+
 
 class StatisticsStore:
-    """Nothing is computed unasked, since that would slow the streams."""
+    """The statistics of a catalog. Nothing is computed unasked: that would slow the streams."""
 
-    def __init__(self, catalog: Catalog, digester: Digester | None = None) -> None:
+    def __init__(self, catalog: Datasets, digester: Digester | None = None) -> None:
         self._catalog = catalog
         self._digester = digester
         self._pool = ThreadPoolExecutor(_DATASETS_AT_ONCE, "shardserve-statistics")
-        self._computations: dict[str, Computation] = {}
+        self._computations: dict[tuple[str, ...], Computation] = {}
         self._lock = threading.Lock()
-        self._is_closed = False
+        self._closed = threading.Event()
 
-    def request(self, snapshot: Snapshot, is_visible: Callable[[str], bool] = bool) -> Computation:
-        """Only visible siblings are compared with the dataset, or named."""
-        siblings = self._siblings(snapshot, is_visible)
+    def within(self, catalog: Datasets) -> Self:
+        """A store that shares this one's work, but compares and names only those datasets."""
+        store = copy.copy(self)
+        store._catalog = catalog
+        return store
+
+    def request(self, snapshot: Snapshot) -> Computation:
+        wanted = Computation(snapshot, self._siblings(snapshot))
         with self._lock:
-            known = self._computations.get(snapshot.name)
-            if known and (known.snapshot, known.siblings) == (snapshot, siblings):
+            known = self._computations.get(wanted.names)
+            if known and (known.snapshot, known.siblings) == (snapshot, wanted.siblings):
                 return known
-            computation = self._computations[snapshot.name] = Computation(snapshot, siblings)
-            computation.result = self._pool.submit(self._obtain, computation)
-            return computation
+            self._computations[wanted.names] = wanted
+            wanted.result = self._pool.submit(self._obtain, wanted)
+            return wanted
 
     def collect(self, computation: Computation) -> Statistics:
         """Waits for the result. After a failure, the next request tries again."""
         if computation.result.exception():
             with self._lock:
-                if self._computations.get(computation.snapshot.name) is computation:
-                    del self._computations[computation.snapshot.name]
+                if self._computations.get(computation.names) is computation:
+                    del self._computations[computation.names]
         return computation.result.result()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
         self._pool.shutdown(cancel_futures=True)
 
-    def _siblings(self, snapshot: Snapshot, is_visible: Callable[[str], bool]) -> list[Snapshot]:
-        family = self._catalog.entry(snapshot.name).found.family
+    def _siblings(self, snapshot: Snapshot) -> list[Snapshot]:
+        """A dataset that a reload has removed has none."""
+        entries = self._catalog.entries
+        own = entries.get(snapshot.name)
         return [
             self._catalog.snapshot(entry.name)
-            for entry in self._catalog.entries.values()
-            if entry.found.family == family
-            and entry.name != snapshot.name
+            for entry in entries.values()
+            if own
+            and entry is not own
+            and entry.found.family == own.found.family
             and entry.status != "failed"
-            and is_visible(entry.name)
         ]
 
     def _obtain(self, computation: Computation) -> Statistics:
         def on_progress(progress: float) -> None:
-            if self._is_closed:
+            if self._closed.is_set():
                 raise UnavailableError("The server is shutting down.", "shutting_down")
             computation.progress = progress
 
