@@ -37,7 +37,7 @@ def names():
 
 
 def adapters():
-    for framework in ("jax", "keras", "tensorflow", "torch"):
+    for framework in ("huggingface", "jax", "keras", "tensorflow", "torch"):
         yield from _exports(f"shardserve_client.{framework}")
     yield from _exports("shardserve.cluster")
 

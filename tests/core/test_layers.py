@@ -9,7 +9,7 @@ import shardserve
 from support import ROOT
 
 LAYERS = [
-    *("native", "config_file", "settings", "formats", "catalog", "pipeline", "convert", "opening"),
+    *("native", "text_encoding", "config_file", "settings", "formats", "catalog", "pipeline", "convert", "opening"),
     *("__init__", "api", "cluster", "cli", "__main__"),
 ]
 HTTP = {"fastapi", "starlette", "uvicorn"}
