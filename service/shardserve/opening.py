@@ -22,7 +22,8 @@ def open(
     """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
 
     Where the path holds several datasets, `name` chooses one: its full name, or its last
-    part, such as "train".
+    part, such as "train". Whatever the commands would warn of, such as valid records that are left
+    out or a doubtful split, is given to Python's `warnings`.
     """
     settings = load_settings(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads

@@ -65,16 +65,20 @@ def test_files_globs_and_abbreviated_sets(tmp_path):
 def test_a_name_joins_everything_and_warns(tmp_path):
     write_shard(tmp_path / "train" / "a-00000-of-00003", numbered(2))
     write_shard(tmp_path / "test" / "b", numbered(2))
-    dataset = shardserve.open(f"all={tmp_path}")
+    with pytest.warns(UserWarning) as caught:
+        dataset = shardserve.open(f"all={tmp_path}")
     assert (dataset.name, len(dataset)) == ("all", 4)
-    warnings = " ".join(dataset._source.snapshot(None).warnings)
+    warnings = " ".join(str(warning.message) for warning in caught)
     assert "joins the splits test, train" in warnings
     assert "test/b and train/a-00000-of-00003 hold identical records" in warnings
     assert "2 of its 3 shards are missing (00001, 00002)" in warnings
 
 
 def test_names_that_only_hint_at_splits_get_a_warning(tmp_path):
-    for folder, names in {"a": ("training", "testing"), "b": ("myTrainData", "myTestData")}.items():
+    for folder, names in {
+        "a": ("trainers", "testruns"),
+        "b": ("myTrainData", "oldTestRun"),
+    }.items():
         (dataset,) = discover([str(lay_out(tmp_path / folder, *names))]).datasets
         assert "look like different splits" in dataset.warnings[0]
     (dataset,) = discover([str(lay_out(tmp_path / "c", "train-contest", "train-latest"))]).datasets

@@ -5,19 +5,22 @@ import glob
 import json
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from natsort import natsorted
 
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
-from . import naming
-from .files import ShardFile, Skipped, choose_shards, named_file, walk
+from . import doubts, files, former, naming
+from .files import ShardFile, Skipped, choose_shards, named_file
+from .grouping import group_files
 from .objects import split_url
-from .trees import DISK, BucketTree, Tree, Version
+from .splits import words_in
+from .trees import DISK, BucketTree, Tree, Unlisted, Version
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
@@ -36,7 +39,24 @@ class Found:
     warnings: list[str]
     sidecars: list[Version] = field(default_factory=list)
     failure: ShardserveError | None = field(default=None, compare=False)
-    """Why its store could not be listed."""
+    """Why its store or its folder could not be listed."""
+    former_names: tuple[str, ...] = ()
+    """Other names that a release gave to these same files. No other dataset has them."""
+    formerly_in: tuple[str, ...] = ()
+    """If no release gave its name, the datasets that its files were in."""
+
+    def is_in_scope(self, patterns: Sequence[str] | None) -> bool:
+        """Whether a token with these patterns may read it.
+
+        A pattern is matched against the names that it may have been written for, so that
+        renaming takes nothing from a token and gives it nothing.
+        """
+        if patterns is None or self.name in patterns:
+            return True
+        return all(
+            any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+            for name in self.formerly_in or [self.name]
+        )
 
 
 @dataclass
@@ -53,17 +73,24 @@ class _Listing:
     root: Path
     folders: dict[Path, list[ShardFile]]
     name: str | None = None
+    former_name: str | None = None
+    unlisted: Unlisted = field(default_factory=dict)
+
+    def parts(self, folder: Path) -> list[str]:
+        return [self.root.name or "root", *folder.relative_to(self.root).parts]
 
 
 def discover(sources: Iterable[str]) -> Discovery:
     """Each source is `PATH` or `NAME=PATH`. A name that is given again gains more shards.
 
-    A store that cannot be listed gives a dataset that has failed, unless there is no other.
+    A store or a folder that cannot be listed gives a dataset that has failed, unless there is
+    no other.
     """
     discovery = Discovery()
     named: dict[str, list[ShardFile]] = defaultdict(list)
     sidecars: dict[Path, list[Version]] = {}
     failed: dict[str, Found] = {}
+    renamed: dict[str, str] = {}
     for source in sources:
         name, path = split_source(source)
         try:
@@ -77,6 +104,11 @@ def discover(sources: Iterable[str]) -> Discovery:
             name = name or _likely_name(path)
             failed[name] = Found(name, name, [], [], failure=type(error)(str(error), error.code))
             continue
+        for folder, failure in listing.unlisted.items():
+            lost = name or naming.dotted(listing.parts(folder))
+            failed[lost] = Found(lost, lost, [], [], failure=failure)
+        if not name and listing.name and listing.former_name not in (None, listing.name):
+            renamed[listing.name] = listing.former_name
         if name := name or listing.name:
             shards = [shard for shards in listing.folders.values() for shard in shards]
             if name in named and not split_source(source)[0]:
@@ -84,12 +116,20 @@ def discover(sources: Iterable[str]) -> Discovery:
             named[name] += _in_order(shards)
         else:
             discovery.datasets += _by_folder(listing, sidecars)
-    discovery.datasets += [_joined(n, shards) for n, shards in named.items() if n not in failed]
+    for name, shards in named.items():
+        if name not in failed:
+            before = (renamed[name],) if name in renamed else ()
+            warnings = _doubts(shards) + _joined_splits(shards)
+            discovery.datasets.append(Found(name, name, shards, warnings, [], None, before, before))
     for found in failed.values():
         if found.failure and not discovery.datasets:
             raise found.failure
     discovery.datasets = [_with_sidecars(found, sidecars) for found in discovery.datasets]
-    discovery.datasets += failed.values()
+    listed = {found.name for found in discovery.datasets if not found.formerly_in}
+    for name, found in failed.items():  # A folder `train` may lie beside `train.tfrecord`.
+        is_taken = name in listed and found.failure and found.failure.code == "unreadable"
+        discovery.datasets.append(replace(found, name=f"{name}.folder") if is_taken else found)
+    discovery.datasets = _without_clashes(discovery.datasets)
     for name in naming.repeated(found.name for found in discovery.datasets):
         raise _name_clash(name)
     discovery.datasets = natsorted(discovery.datasets, key=lambda found: found.name)
@@ -121,6 +161,23 @@ def _with_sidecars(found: Found, sidecars: dict[Path, list[Version]]) -> Found:
     return replace(found, sidecars=[file for folder in folders for file in sidecars[folder]])
 
 
+def _without_clashes(datasets: list[Found]) -> list[Found]:
+    """A name that a release gave keeps its meaning, so a newer one gives way to it."""
+    taken = {name for found in datasets for name in found.formerly_in or [found.name]}
+    twice = set(naming.repeated(name for found in datasets for name in found.former_names))
+    datasets = [
+        replace(found, name=f"{found.name}.files")
+        if found.formerly_in and found.name in taken
+        else found
+        for found in datasets
+    ]
+    unusable = twice | {found.name for found in datasets}
+    return [
+        replace(found, former_names=tuple(n for n in found.former_names if n not in unusable))
+        for found in datasets
+    ]
+
+
 def _name_clash(name: str) -> RequestError:
     return RequestError(f"Two datasets would be called {name!r}; name them with NAME=PATH.")
 
@@ -131,12 +188,14 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
     tree, path = _locate(given)
     before = len(skipped)
     if tree.is_dir(path):
-        walked = walk(path, skipped, tree)
-        folders = {here: choose_shards(tree, files, path, skipped) for here, files in walked}
-        listing = _Listing(tree, path, folders)
+        left: dict[Path, str] = {}
+        listing = _Listing(tree, path, {})
+        for here, paths in files.walk_folders(tree, path, left, listing.unlisted):
+            listing.folders[here] = choose_shards(tree, paths, path, skipped)
+        skipped += [files.skipped_folder(tree, f, path, why) for f, why in left.items()]
     elif tree.exists(path):
-        name, shard = naming.bare_name(path.name), named_file(tree, path, path.parent)
-        listing = _Listing(tree, path.parent, {path.parent: [shard]}, naming.printable(name))
+        folders = {path.parent: [named_file(tree, path, path.parent)]}
+        listing = _Listing(tree, path.parent, folders, *_names_of(path.name))
     elif match := _ABBREVIATED.fullmatch(path.name):
         listing = _list_abbreviated(
             tree, path.parent, match["stem"], int(match["total"]), match["suffix"]
@@ -145,8 +204,8 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
         listing = _list_glob(tree, path, skipped)
     else:
         raise NotFoundError(f"{given} does not exist.", "no_shards")
-    if not any(listing.folders.values()):
-        first = skipped[before] if len(skipped) > before else None
+    if not any(listing.folders.values()) and not listing.unlisted:
+        first = min(skipped[before:], key=lambda s: not isinstance(s, files.LeftOut), default=None)
         example = f" ({first.file} is {first.reason})" if first else ""
         raise NotFoundError(f"There are no TFRecord shards in {given}{example}.", "no_shards")
     return listing
@@ -171,7 +230,13 @@ def _list_abbreviated(tree: Tree, folder: Path, stem: str, total: int, suffix: s
         and (member[0].suffix == suffix or (not suffix and _is_shard_suffix(member[0].suffix)))
     ]
     shards = tree.map(lambda path: named_file(tree, path, folder), paths)
-    return _Listing(tree, folder, {folder: shards}, naming.printable(naming.bare_name(stem)))
+    return _Listing(tree, folder, {folder: shards}, *_names_of(stem))
+
+
+def _names_of(file_name: str) -> tuple[str, str]:
+    """The name of a file or a set that is given by itself, and its former name."""
+    name, before = naming.bare_name(file_name), former.bare_name(file_name)
+    return naming.printable(name), naming.printable(before)
 
 
 def _is_shard_suffix(suffix: str) -> bool:
@@ -180,17 +245,29 @@ def _is_shard_suffix(suffix: str) -> bool:
 
 def _list_glob(tree: Tree, pattern: Path, skipped: list[Skipped]) -> _Listing:
     root = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
-    files: dict[Path, set[Path]] = defaultdict(set)
-    for path in sorted(tree.glob(pattern), key=str):
-        inner = path.relative_to(root).parts
+    matched: dict[Path, set[Path]] = defaultdict(set)
+    left: dict[Path, str] = {}
+    unlisted: Unlisted = {}
+
+    def is_entered(folder: Path) -> bool:
+        """A pattern matches a folder that starts with a dot only where it spells that out."""
+        for above in reversed([folder, *folder.parents][: len(folder.relative_to(root).parts)]):
+            if not above.name.startswith(".") and (why := files.reason_for_folder(above.name)):
+                left[above] = why
+                return False
+        return True
+
+    for path in sorted(tree.glob(pattern, unlisted), key=str):
         if tree.version(path) or not tree.is_dir(path):
-            if not any(part.startswith("_") for part in inner[:-1]):
-                files[path.parent].add(path)
-        elif not any(part.startswith("_") for part in inner):
-            for folder, paths in walk(path, [], tree):
-                files[folder].update(paths)
-    folders = {f: choose_shards(tree, paths, root, skipped) for f, paths in files.items()}
-    return _Listing(tree, root, folders)
+            if is_entered(path.parent):
+                matched[path.parent].add(path)
+        elif is_entered(path):
+            for folder, paths in files.walk_folders(tree, path, left, unlisted):
+                matched[folder].update(paths)
+    unlisted = {folder: error for folder, error in unlisted.items() if is_entered(folder)}
+    folders = {f: choose_shards(tree, paths, root, skipped) for f, paths in matched.items()}
+    skipped += [files.skipped_folder(tree, f, root, why) for f, why in sorted(left.items())]
+    return _Listing(tree, root, folders, unlisted=unlisted)
 
 
 def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
@@ -200,40 +277,57 @@ def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
 
 def _by_folder(listing: _Listing, sidecars: dict[Path, list[Version]]) -> list[Found]:
     datasets = []
-    for folder, shards in listing.folders.items():
-        declared = _declared_splits(sidecars[folder]) if shards else []
-        groups: dict[naming.Group, list[ShardFile]] = defaultdict(list)
-        for shard in _in_order(shards):
-            groups[naming.group_of(shard.path.name, declared)].append(shard)
-        _join_partly_compressed(groups)
-        parts = [listing.root.name or "root", *folder.relative_to(listing.root).parts]
-        for group, named in naming.name_groups(parts, groups).items():
-            warnings = naming.gaps(shard.path.name for shard in groups[group])
-            warnings += naming.hidden_splits(shard.path.name for shard in groups[group])
-            family = f"{listing.root}:{named.family}"
-            datasets.append(Found(named.name, family, groups[group], warnings))
+    for folder, held in listing.folders.items():
+        if not held:
+            continue
+        shards = {shard.path.name: shard for shard in _in_order(held)}
+        parts, declared = listing.parts(folder), _declared_splits(sidecars[folder])
+        before = former.name_files(parts, shards, declared)
+        sizes = Counter(named.name for named in before.values())
+        for name, group in group_files(parts, list(shards), declared).items():
+            members = _in_order(shards[file] for file in group.files)
+            earlier = [before[file] for file in group.files if file in before]
+            origins = Counter(named.name for named in earlier)
+            is_whole = len(origins) == 1 and len(earlier) == sizes[earlier[0].name]
+            was_in = () if name in origins else tuple(origins)
+            # New siblings could change the shapes of a released dataset's batches.
+            kin = min(earlier, key=lambda named: named.name != name, default=None)
+            family = kin.family if kin else former.family_of(parts, group.files[0], declared)
+            found = Found(
+                name, f"{listing.root}:{family}", members, group.warnings + _doubts(members)
+            )
+            datasets.append(replace(found, former_names=was_in * is_whole, formerly_in=was_in))
     return datasets
 
 
-def _join_partly_compressed(groups: dict[naming.Group, list[ShardFile]]) -> None:
-    """Sets that differ only in their suffix are one, unless they both have some shard."""
+def _doubts(shards: list[ShardFile]) -> list[str]:
+    folders = dict.fromkeys(shard.path.parent.name for shard in shards)
+    return [
+        *doubts.gaps(shard.label for shard in shards),
+        *doubts.resolutions({shard.label: shard.size for shard in shards}),
+        *(
+            f"{naming.printable(folder)} is an unfinished TFDS download, and may lack records."
+            for folder in filter(files.is_unfinished, folders)
+        ),
+    ]
 
-    def numbers(group: naming.Group) -> set[int]:
-        return {member[1] for s in groups[group] if (member := naming.numbered(s.path.name))}
 
-    first: dict[object, naming.Group] = {}
-    for group in [group for group in groups if group.shard_set]:
-        twin = first.setdefault((group.shard_set and group.shard_set[:2], group.split), group)
-        if not numbers(twin) & numbers(group):
-            groups[twin] = _in_order(groups[twin] + groups.pop(group))
-
-
-def _joined(name: str, shards: list[ShardFile]) -> Found:
-    warnings = naming.gaps(shard.label for shard in shards)
-    splits = sorted(set(filter(None, (naming.split_of(shard.label) for shard in shards))))
+def _joined_splits(shards: list[ShardFile]) -> list[str]:
+    """A warning if shards that were given one name would otherwise be several splits."""
+    folders = defaultdict(list)
+    for shard in shards:
+        folders[shard.path.parent].append(shard)
+    splits, warnings = set(), []
+    for folder, held in folders.items():
+        inner = str(Path(held[0].label).parent)
+        of_folder = words_in(inner if inner != "." else folder.name)[-1:]
+        names = list(dict.fromkeys(shard.path.name for shard in held))
+        for group in group_files([], names).values():
+            splits.update([group.split] if group.split else of_folder)
+            warnings += [] if group.split else doubts.hidden_splits(group.files)
     if len(splits) > 1:
-        warnings.append(f"This dataset joins the splits {', '.join(splits)}.")
-    return Found(name, name, shards, warnings)
+        return [f"This dataset joins the splits {', '.join(sorted(splits))}."]
+    return warnings[:1]
 
 
 def _declared_splits(sidecars: Iterable[Version]) -> list[str]:

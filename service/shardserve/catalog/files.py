@@ -1,19 +1,22 @@
 """Sorting a folder's files into shards and the rest."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content, sniff
+from shardserve_client.errors import ShardserveError
 
 from . import published
 from .buckets import Patience
-from .naming import is_named_like_a_shard, printable
+from .naming import is_named_like_a_shard, printable, without_compression
 from .objects import StoredObject
-from .trees import DISK, Tree, Version
+from .trees import DISK, Tree, Unlisted, Version
 
 _SIDECARS = re.compile(
     r"\.(idx|index|tfindex|spec|json|pbtxt|crc|md5|sha\d+|dvc|md|rst|pdf|html?|ya?ml|toml|lock)$"
@@ -26,8 +29,18 @@ _OTHER_FORMATS = re.compile(
     re.I,
 )
 _UNFINISHED = re.compile(r"\.(tmp|temp|part|partial|crdownload|incomplete)$|~$", re.I)
+_UNFINISHED_FOLDER = re.compile(r"^incomplete\.|\.incomplete[A-Z\d]*$")
+_MARKERS = re.compile(
+    r"_(success|failure|(common_)?metadata|(inferred_)?schema|stats|statistics|manifest|started"
+    r"|committed|temporary|te?mp)(?![a-z])",
+    re.I,
+)
+_NEVER_DATA = {published.FOLDER, ".git", ".hg", ".svn", ".dvc", ".snapshot", ".zfs"}
+"""Folders whose shards, if they have any, are copies of those outside."""
 _EVENTS = re.compile(r"\.tfevents\.")
 _SEARCH_BYTES = 1 << 16
+_SEARCH_FILES = 2000
+_SNIFFED_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -51,25 +64,78 @@ class Skipped:
     reason: str
 
 
+class LeftOut(Skipped):
+    """A skipped file or folder that holds valid records, or may. Users are warned of these."""
+
+
 def walk(
     root: Path, skipped: list[Skipped], tree: Tree = DISK
 ) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder and its files. Links are followed, but no folder is entered twice."""
+    """Each folder and its files. One that cannot be listed is an error, after all the others."""
+    unlisted: Unlisted = {}
+    left: dict[Path, str] = {}
+    yield from walk_folders(tree, root, left, unlisted)
+    skipped += [Skipped(label_of(folder, root), reason) for folder, reason in left.items()]
+    for error in unlisted.values():
+        raise error
+
+
+def walk_folders(
+    tree: Tree, root: Path, left: dict[Path, str], unlisted: Unlisted
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Links are followed, but no folder is entered twice. `left` gains those not entered."""
     seen = set()
-    for here, subfolders, names in tree.walk(root):
+    for here, subfolders, names in tree.walk(root, unlisted):
         if (real := tree.identity(here)[0]) in seen:
-            skipped.append(Skipped(label_of(here, root), "a second way into a folder"))
+            left[here] = "a second way into a folder"
             subfolders.clear()
             continue
         seen.add(real)
-        left = {name for name in subfolders if _is_hidden(name) or name == "lost+found"}
-        skipped += [
-            Skipped(label_of(here / name, root), "a hidden folder")
-            for name in sorted(left - {published.FOLDER})
-        ]
-        entered = set(subfolders) - left
+        reasons = {name: why for name in sorted(subfolders) if (why := reason_for_folder(name))}
+        left |= {here / name: why for name, why in reasons.items() if name != published.FOLDER}
+        entered = set(subfolders) - reasons.keys()
         subfolders[:] = sorted(entered, key=lambda name: (tree.identity(here / name)[1], name))
         yield here, [here / name for name in names]
+
+
+def reason_for_folder(name: str) -> str | None:
+    """Why a folder of this name is not entered, if it is not."""
+    if name.startswith((".", "_")) or name == "lost+found":
+        return "a hidden folder"
+    return "an unfinished TFDS download" if is_unfinished(name) else None
+
+
+def is_unfinished(folder_name: str) -> bool:
+    return bool(_UNFINISHED_FOLDER.search(folder_name))
+
+
+def skipped_folder(tree: Tree, folder: Path, root: Path, reason: str) -> Skipped:
+    is_searched = reason == reason_for_folder(folder.name) and folder.name not in _NEVER_DATA
+    kind = LeftOut if is_searched and _has_records_below(tree, folder) else Skipped
+    return kind(label_of(folder, root), reason)
+
+
+def _has_records_below(tree: Tree, folder: Path) -> bool:
+    """Judged by a sample, since a hidden folder may be as large as a virtual environment."""
+    with contextlib.suppress(ShardserveError):
+        walked = islice(tree.walk(folder, {}), _SEARCH_FILES)
+        files = islice((here / name for here, _, names in walked for name in names), _SEARCH_FILES)
+        likely = sorted(
+            (path for path in files if not _SIDECARS.search(path.name)),
+            key=lambda path: not is_named_like_a_shard(path.name),
+        )
+        return any(_has_records(tree, path) for path in likely[:_SNIFFED_FILES])
+    return False
+
+
+def _has_records(tree: Tree, path: Path) -> bool:
+    """Of a skipped file. Sidecars in a store are not opened, which would cost a request each."""
+    found = tree.version(path)
+    if not found or not found.size or (found.remote and _SIDECARS.search(path.name)):
+        return False
+    with contextlib.suppress(ShardserveError):  # A temporary object may be gone already.
+        return bool((content := _content(tree, path)) and content.is_shard and not content.is_empty)
+    return False
 
 
 def label_of(path: Path, root: Path) -> str:
@@ -85,18 +151,18 @@ def choose_shards(
     tree: Tree, paths: Iterable[Path], root: Path, skipped: list[Skipped]
 ) -> list[ShardFile]:
     """The shards among one folder's files, with those that ought to be shards and are not."""
-    candidates = []
-    for path in sorted(paths):
-        if reason := _reason_by_name(path.name):
-            skipped.append(Skipped(label_of(path, root), reason))
-        else:
-            candidates.append(path)
+    reasons = {path: _reason_by_name(path.name) for path in sorted(paths)}
+    candidates = [path for path, reason in reasons.items() if not reason]
+    for path, reason in reasons.items():
+        if reason:
+            kind = LeftOut if _has_records(tree, path) else Skipped
+            skipped.append(kind(label_of(path, root), reason))
     for path in candidates[:1]:  # Lists the published indexes once, rather than on each thread.
         _published(tree, tree.version(path))
     contents = dict(zip(candidates, tree.map(partial(_content, tree), candidates), strict=True))
 
-    sound = [path for path, found in contents.items() if found and found.is_shard]
-    filled = [path for path in sound if (found := contents[path]) and not found.is_empty]
+    valid = [path for path, found in contents.items() if found and found.is_shard]
+    filled = [path for path in valid if (found := contents[path]) and not found.is_empty]
     data = {path for path in filled if not _EVENTS.search(path.name)} or set(filled)
     patterns = {pattern for path in data for pattern in _patterns(path.name)}
     shards = []
@@ -110,16 +176,19 @@ def choose_shards(
             reason = "empty" if content else "unreadable"
         else:
             reason = f"not a TFRecord file: {content.looks_like or 'an unknown format'}"
-        skipped.append(Skipped(label_of(path, root), reason))
+        may_hold_records = (
+            (content.is_shard and not content.is_empty)
+            if content
+            else (tree.version(path) and not _OTHER_FORMATS.search(path.name))
+        )
+        skipped.append((LeftOut if may_hold_records else Skipped)(label_of(path, root), reason))
     return shards
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))
-
-
 def _reason_by_name(name: str) -> str | None:
-    if _is_hidden(name):
+    # An id, such as AudioSet's shards are named after, may start with `_` too.
+    is_marker = name.startswith("_") and (_MARKERS.match(name) or _OTHER_FORMATS.search(name))
+    if is_marker or name.startswith("."):
         return "a hidden or marker file"
     if _UNFINISHED.search(name):
         return "a temporary or backup file"
@@ -158,7 +227,7 @@ def _shard_file(tree: Tree, path: Path, root: Path, content: Content | None) -> 
 
 def _patterns(name: str) -> set[str]:
     """What a shard's name has in common with its fellows': all but the digits, or the suffix."""
-    suffix = Path(name.removesuffix(".gz")).suffix
+    suffix = Path(without_compression(name)).suffix
     return {re.sub(r"\d+", "0", name), *([f"*{suffix}"] if suffix else [])}
 
 
@@ -166,6 +235,8 @@ def _ought_to_be_a_shard(
     tree: Tree, path: Path, content: Content | None, patterns: set[str]
 ) -> bool:
     """Skipping a shard whose first bytes are damaged would shorten the dataset in silence."""
+    if path.name.startswith("_"):
+        return is_named_like_a_shard(path.name)
     if re.sub(r"\d+", "0", path.name) in patterns:
         return True
     if _OTHER_FORMATS.search(path.name):

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from shardserve_client.errors import DataError
+from shardserve_client.errors import DataError, ShardserveError
 
 from .buckets import Patience, bucket_at
 from .cache import stamp_of
@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 Folder = tuple[Path, list[str], list[str]]
 """As `os.walk` gives: removing a subfolder's name keeps the walk out of it."""
+
+Unlisted = dict[Path, ShardserveError]
+"""The folders that cannot be listed, and why."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Tree:
     """The local file system."""
 
     def is_dir(self, path: Path) -> bool:
-        return path.is_dir()
+        return os.path.isdir(path)  # noqa: PTH112
 
     def exists(self, path: Path) -> bool:
         return path.exists()
@@ -56,22 +59,33 @@ class Tree:
 
     def identity(self, folder: Path) -> tuple[Path, bool]:
         """Where a folder really is, and whether this way to it is a link."""
-        return folder.resolve(), folder.is_symlink()
+        return folder.resolve(), os.path.islink(folder)  # noqa: PTH114
 
     def names(self, folder: Path) -> list[str]:
         with contextlib.suppress(OSError):
             return [path.name for path in folder.iterdir()]
         return []
 
-    def walk(self, root: Path) -> Iterator[Folder]:
-        def refuse(error: OSError) -> None:
-            raise DataError(f"Cannot list {error.filename}: {error.strerror}.", "unreadable")
+    def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
+        def note(error: OSError) -> None:
+            message = f"Cannot list {error.filename}: {error.strerror}."
+            unlisted[Path(error.filename)] = DataError(message, "unreadable")
 
-        for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
             yield Path(folder), subfolders, names
 
-    def glob(self, pattern: Path) -> Iterable[Path]:
-        return map(Path, glob.iglob(str(pattern), recursive=True))  # noqa: PTH207
+    def glob(self, pattern: Path, unlisted: Unlisted) -> Iterable[Path]:
+        def matches(pattern: Path) -> Iterable[Path]:
+            return map(Path, glob.iglob(str(pattern), recursive=True))  # noqa: PTH207
+
+        # `glob` passes over a folder that it cannot list.
+        for part in (pattern, *pattern.parents):
+            if glob.has_magic(str(part)):
+                above = part if part.name == "**" else part.parent
+                for folder in filter(self.is_dir, matches(above)):
+                    if glob.has_magic(part.name) or not os.access(folder, os.X_OK):
+                        next(self.walk(folder, unlisted), None)
+        return matches(pattern)
 
     def map(self, work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
         return [work(path) for path in paths]
@@ -108,14 +122,23 @@ class BucketTree(Tree):
         subfolders, objects = self._list(folder)
         return [*subfolders, *objects]
 
-    def walk(self, root: Path) -> Iterator[Folder]:
+    def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
+        def fetch(folder: Path) -> None:
+            try:
+                self._list(folder)
+            except ShardserveError as error:
+                if error.code != "store_refused":  # A store that is down fails as a whole.
+                    raise
+                unlisted[folder] = type(error)(str(error), error.code)
+
         subfolders, objects = self._list(root)
         yield root, (chosen := list(subfolders)), list(objects)
-        self.map(self._list, [root / name for name in chosen])
+        self.map(fetch, [root / name for name in chosen])
         for name in chosen:
-            yield from self.walk(root / name)
+            if root / name not in unlisted:
+                yield from self.walk(root / name, unlisted)
 
-    def glob(self, pattern: Path) -> Iterable[Path]:
+    def glob(self, pattern: Path, unlisted: Unlisted) -> Iterable[Path]:
         base = next(p for p in pattern.parents if not glob.has_magic(str(p)))
         return set(self._match(base, pattern.relative_to(base).parts))
 

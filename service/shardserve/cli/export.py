@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.choosing import choose_dataset
+from shardserve.catalog.choosing import cautions, choose_dataset
 from shardserve.catalog.discovery import split_source
 from shardserve.convert import arguments
 from shardserve.settings import load_settings
@@ -45,6 +45,8 @@ def export(
     settings = load_settings(paths=[path], **vars(indexing)).model_copy(update={"datasets": {}})
     catalog = Catalog(converted(settings))
     name = choose_dataset(catalog, dataset, "--dataset")
+    for warning in cautions(catalog, name, dataset):
+        console.say(f"Warning: {warning}")
     files = [file for entry in catalog.entries.values() for file in entry.found.shards]
     with catalog:
         console.wait_with_progress(catalog)

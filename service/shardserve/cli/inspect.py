@@ -16,7 +16,7 @@ from shardserve_client.specs import choose_specs
 from . import console, options, spreading
 from .loading import indexed_catalog
 from .reporting import conclude, print_title, snapshots_of
-from .troubles import say_skipped
+from .troubles import say_harmless_skips
 
 
 def _list(catalog: Catalog, as_json: bool) -> None:
@@ -37,7 +37,7 @@ def _list(catalog: Catalog, as_json: bool) -> None:
         for d in datasets
     ]
     console.print_table(("dataset", "records", "shards", "size", "kind", "status"), rows)
-    say_skipped(catalog)
+    say_harmless_skips(catalog)
 
 
 def ls(sources: options.Sources, as_json: options.AsJson = False) -> None:

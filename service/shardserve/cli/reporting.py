@@ -10,7 +10,7 @@ from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot
 
 from . import console
-from .troubles import say_troubles
+from .troubles import say_left_out, say_troubles
 
 
 def snapshots_of(catalog: Catalog) -> list[Snapshot]:
@@ -27,6 +27,7 @@ def conclude(
     catalog: Catalog, fails_on_damage: bool = False, has_listed_damage: bool = False
 ) -> None:
     """Say what is wrong with each dataset, and exit with 1 if one is unfit."""
+    say_left_out(catalog)
     for entry in catalog.entries.values():
         say_troubles(entry, has_listed_damage)
     unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}

@@ -1,6 +1,10 @@
 """Saying what is wrong with a catalog's files and datasets."""
 
+from fnmatch import fnmatchcase
+
 from shardserve.catalog.catalog import Catalog, Entry
+from shardserve.catalog.choosing import left_out
+from shardserve.catalog.files import LeftOut
 from shardserve.catalog.snapshot import Snapshot, describe_damage
 from shardserve.formats import sidecar
 
@@ -10,8 +14,40 @@ _SHOWN = 10
 
 
 def say_skipped(catalog: Catalog) -> None:
+    """What discovery did that its datasets do not show."""
+    say_harmless_skips(catalog)
+    say_left_out(catalog)
+    _say_renamed(catalog)
+
+
+def say_left_out(catalog: Catalog) -> None:
+    for warning in left_out(catalog):
+        say(f"Warning: {warning}")
+
+
+def _say_renamed(catalog: Catalog) -> None:
+    scopes = [patterns for _, patterns in catalog.settings.all_tokens() if patterns]
+    for found in (entry.found for entry in catalog.entries.values()):
+        for name in found.former_names:
+            say(f"{found.name} is also served under its former name, {name}.")
+        if any(
+            fnmatchcase(found.name, pattern) and not found.is_in_scope(patterns)
+            for patterns in scopes
+            for pattern in patterns
+        ):
+            say(
+                f"Warning: a token's pattern matches {found.name} but not its former name, "
+                f"{' and '.join(found.formerly_in)}. To grant it, list {found.name} itself."
+            )
+
+
+def say_harmless_skips(catalog: Catalog) -> None:
     """Our own sidecar is no shard, but it is read."""
-    files = [skipped for skipped in catalog.skipped if not skipped.file.endswith(sidecar.NAME)]
+    files = [
+        skipped
+        for skipped in catalog.skipped
+        if not isinstance(skipped, LeftOut) and not skipped.file.endswith(sidecar.NAME)
+    ]
     for skipped in files[:_SHOWN]:
         say(f"Skipped {skipped.file}: {skipped.reason}.")
     if len(files) > _SHOWN:

@@ -1,6 +1,7 @@
 """Datasets with no server: the client reads frames straight from the pipeline."""
 
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.choosing import choose_dataset
+from shardserve.catalog.choosing import cautions, choose_dataset
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.settings import Settings
 from shardserve_client import Dataset, source, wire
@@ -22,8 +23,11 @@ from .views.resolve import Lookup, resolve
 
 
 def open_dataset(settings: Settings, name: str | None) -> Dataset:
-    local = LocalSource(_Opened(settings, name))
+    opened = _Opened(settings, name)
+    local = LocalSource(opened)
     snapshot = local.snapshot(None)
+    for warning in [*opened.cautions, *(f"{snapshot.name}: {w}" for w in snapshot.warnings)]:
+        warnings.warn(warning, stacklevel=3)
     refusal = snapshot.refusal()
     return Dataset(local, replace(snapshot.description, refusal=str(refusal) if refusal else None))
 
@@ -35,6 +39,7 @@ class _Opened:
         self.settings = settings
         self._catalog = Catalog(settings)
         self._name = choose_dataset(self._catalog, name, "name=")
+        self.cautions = list(cautions(self._catalog, self._name, name))
         self._catalog.start(only=self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
