@@ -1,11 +1,15 @@
 """`shardserve.open`."""
 
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from shardserve_client import Dataset
 
 from .convert.direct import logged, with_sources_converted
+from .convert.reading import Report
 from .pipeline.decode import configure
 from .pipeline.local import open_dataset
 from .settings import load_settings
@@ -29,4 +33,18 @@ def open(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
     configure(settings)
-    return open_dataset(with_sources_converted(settings, logged), name)
+    return open_dataset(with_sources_converted(settings, _reporting), name)
+
+
+@contextmanager
+def _reporting() -> Iterator[Report]:
+    """A conversion's report. It is logged, but joined splits are warned of, as for shards."""
+    with logged() as log:
+
+        def say(message: str) -> None:
+            if " joins the splits " in message:
+                warnings.warn(message.removeprefix("Warning: "), stacklevel=1)
+            else:
+                log.say(message)
+
+        yield Report(say)

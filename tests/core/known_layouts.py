@@ -174,6 +174,13 @@ LAYOUTS = {
         "d.val": "test_bench_val.tfrecord",
     },
     "words that hold a split's": {"d": "{contest,latest,device1,device2,value,valve,retrain}"},
+    "a word that is no id": {"d.train": "train_000{0,1,2,3}", "d.trainsmall < d": "trainsmall"},
+    "hexadecimal ids": {"d.train < ?": "train{03fa9c,a91e07,f00d42}.tfrecord"},
+    "sets out of distribution": {
+        "d.train": "train@1",
+        "d.valid": "valid@1",
+        "d.valid_ood < d.ood.valid": "valid_ood@1",
+    },
     "a new name that a folder has": {
         "d.train": "train@1",
         "d.holdout.files < d": "holdout@1",
@@ -205,6 +212,10 @@ DOUBTFUL = {
     "two datasets in one folder": (
         "cifar_.* and mnist_.* look like different sets",
         {"d.train": "{cifar,mnist}_train.tfrecord", "d.test": "{cifar,mnist}_test.tfrecord"},
+    ),
+    "cross-validation": (
+        "fold0_.* and fold1_.* look like different sets",
+        {"d.train": "fold{0,1}_train.tfrecord", "d.val": "fold{0,1}_val.tfrecord"},
     ),
     "stated sizes": ("different resolutions", {"d": "00-{192x192,512x512}-798.tfrec"}),
 }

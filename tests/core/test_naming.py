@@ -106,6 +106,15 @@ def test_an_unfinished_download_is_read_only_if_it_is_named(tmp_path):
     assert "may lack records" in opened(folder)[1]
 
 
+def test_joined_splits_are_warned_of(tmp_path):
+    root = lay_out(tmp_path / "d", "train{a0,b1}.tfrecord validate{a0,b1}.tfrecord")
+    assert "joins the splits train, validate" in opened(f"all={root}")[1]
+    for split in ("train", "test"):
+        write_file(tmp_path / "tables" / f"{split}.csv", b"id\n1\n")
+    with pytest.warns(UserWarning, match="all joins the splits"):
+        shardserve.open(f"all={tmp_path / 'tables'}")
+
+
 def test_an_exact_name_wins(tmp_path):
     root = lay_out(tmp_path / "d", "train@1 train_extra@1 extra_train@1 more/train.tfrecord")
     names = ["train", "train_extra", "extra.train", "more.train"]

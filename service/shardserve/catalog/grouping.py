@@ -9,6 +9,7 @@ from . import doubts
 from .naming import SEPARATORS, ShardSet, dotted, numbered, sets_of, split_of, stem_of, word_pattern
 from .splits import cores, is_training, own_splits, words_in
 
+_FOLD = re.compile(r"fold[-_]?\d+", re.I)
 _MAX_STRAYS = 2
 _MAX_SERIES = 4
 """More differently named files than this are named after ids or classes, not sets."""
@@ -175,6 +176,9 @@ def _warn_of_joins(loose: list[Group]) -> None:
 def _variants(group: Group) -> dict[str, str]:
     """A file for each word that qualifies the split, as in `train_small`; none if they are ids."""
     stems = {stem_of(name): name for name in reversed(group.files)}
+    folds = {found[0]: name for stem, name in stems.items() if (found := _FOLD.search(stem))}
+    if len(folds) > 1:  # One fold's training records are another's held-out ones.
+        return dict(sorted(folds.items()))
     if _are_ids(stems):
         return {}
     split = re.compile(re.escape(group.split or ""), re.I)

@@ -81,13 +81,13 @@ def _run_together(stems: Collection[str]) -> Iterator[tuple[str, str]]:
     alike = _by(mentions.values(), _template)
     same_length = _by(leading.values(), lambda m: (m.head, len(m.tail)))
     same_start = _by(leading.values(), lambda m: m[:2])
-    with_ids = {
-        mention
-        for peers in same_length
-        if len({(m.word, m.tail[:1]) for m in peers}) > 1 and any(m.word[3:] for m in peers)
-        for mention in peers
-    }
-    with_ids.update(*(p for p in same_start if len({m.tail[:1] for m in p if m.word[3:]}) > 3))
+    with_ids = set()
+    for peers in same_length:  # `val` and `dev` start too many words to be evidence.
+        if len({(m.word, m.tail[:1]) for m in peers}) > 1 and any(m.word[3:] for m in peers):
+            with_ids |= {m for m in peers if len(m.tail) <= 2 or not m.tail.isalpha()}
+    for peers in same_start:
+        if peers[0].word[3:] and len({m.tail[0] for m in peers if m.tail[:1].isalpha()}) > 3:
+            with_ids |= set(peers)
     swapped = {m for peers in alike if len({m.word for m in peers}) > 1 for m in peers}
     for stem, mention in mentions.items():
         if not words_in(stem) and (mention in with_ids or mention in swapped):
