@@ -2,17 +2,20 @@
 
 import asyncio
 import copy
+import sys
 import time
 from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, Self
 
-from .batch import Batch
+from .batch import Batch, BatchBuilder
 from .client import Client
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
+from .mapping import Stage
+from .packing import Pack, PackedBuilder
 from .schema import Schema
-from .specs import Spec
+from .specs import Features, Spec, choose_specs
 from .stats import Stats
 from .stream import Stream
 
@@ -20,19 +23,45 @@ _PATIENCE = 0.25
 """The longest that a thread waits on behalf of a task, which may have been cancelled."""
 
 
+class _Draft(Dataset):
+    """A dataset that makes no request, and assumes what only the server can tell.
+
+    Its streams check arguments and states as the real ones do, but must not be read.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        vars(self).update(vars(dataset))
+        self.has_assumed = self._count is None
+        if self._count is None:
+            self._count = sys.maxsize
+
+    def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
+        specs = choose_specs(features, self.schema, self._description.preset)
+        if not any(spec._probe() for spec in specs.values()):
+            return super()._builder(features, pack)
+        self.has_assumed = True
+        if pack is None:
+            return BatchBuilder(specs, self.schema)
+        return PackedBuilder(pack, specs, self.schema)
+
+
 class AsyncStream:
-    """`Stream`, for `async for`. Cancelling a wait loses no batch."""
+    """`Stream`, for `async for`. Cancelling a wait loses no batch.
 
-    def __init__(self, dataset: Dataset, open_stream: Callable[[], Stream]) -> None:
-        self._dataset = dataset
-        self._open = open_stream
-        self._opened = None if dataset._count is None else open_stream()
+    Making one asks the server nothing. Await it, or enter it, before asking for its `len`.
+    """
 
-    @property
-    def _stream(self) -> Stream:
-        if self._opened is None:
-            self._opened = self._open()
-        return self._opened
+    def __init__(self, dataset: Dataset, open_stream: Callable[[Dataset], Stream]) -> None:
+        draft = _Draft(dataset)
+        self._stream = open_stream(draft)
+        self._open = partial(open_stream, dataset) if draft.has_assumed else None
+        """What makes the real stream, while `_stream` is a draft's."""
+        self._stages: list[Stage] = []
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        if self._open:
+            self._adopt((yield from asyncio.to_thread(self._open).__await__()))
+        return self
 
     @property
     def error_count(self) -> int:
@@ -47,8 +76,8 @@ class AsyncStream:
 
     async def __anext__(self) -> Batch:
         await asyncio.sleep(0)  # Other tasks get a turn even when batches are always ready.
-        if self._opened is None:
-            await asyncio.to_thread(len, self._dataset)
+        if not self._stream._closed:
+            await self
         began = time.perf_counter()
         while (prefetcher := self._stream._start()) and not prefetcher.wait(0):
             await asyncio.to_thread(prefetcher.wait, _PATIENCE)
@@ -58,13 +87,15 @@ class AsyncStream:
         return batch
 
     def __len__(self) -> int:
+        if self._open:
+            self._adopt(self._open())
         return len(self._stream)
 
     def __bool__(self) -> bool:
         return True
 
     async def __aenter__(self) -> Self:
-        return self
+        return await self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
@@ -72,6 +103,7 @@ class AsyncStream:
     def map(self, function: Callable[[Batch], Any], workers: int = 1) -> Self:
         """As `Stream.map`: `function` is an ordinary one, and runs on threads."""
         self._stream.map(function, workers)
+        self._stages.append(Stage(function, workers))
         return self
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,6 +116,16 @@ class AsyncStream:
         await asyncio.to_thread(lambda: self._stream.close())
 
     aclose = close
+
+    def _adopt(self, stream: Stream) -> None:
+        """Replace the draft's stream, keeping what was done to it. Another task may be first."""
+        if self._open:
+            stream.load_state_dict(self.state_dict())
+            for stage in self._stages:
+                stream.map(*stage)
+            if self._stream._closed:
+                stream.close()
+            self._stream, self._open = stream, None
 
 
 class AsyncDataset:
@@ -159,7 +201,7 @@ class AsyncDataset:
 
     def batches(self, *arguments: Any, **options: Any) -> AsyncStream:
         """Takes what `Dataset.batches` takes."""
-        return AsyncStream(self._dataset, partial(self._dataset.batches, *arguments, **options))
+        return AsyncStream(self._dataset, lambda dataset: dataset.batches(*arguments, **options))
 
 
 class AsyncClient:

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from . import wire
 from .errors import DataError, RequestError, RowError
+from .ragged import Ragged
 from .schema import Schema
 from .specs import Output, Spec, bind
+from .views import seed_number
 
 SOURCES = ":sources"
 DATASETS = ":datasets"
@@ -45,6 +47,25 @@ class Batch(dict[str, Any]):
         batch = type(self)(features)
         batch.__dict__.update(self.__dict__)
         return batch
+
+    def rngs(self, seed: int = 0) -> list[np.random.Generator]:
+        """A random generator for each row, padding rows included, that a resume reproduces.
+
+        It depends on the stream's seed, the epoch, the row's record and `seed`, which tells two
+        uses apart. A mix repeats records, so there it also depends on the row's place.
+        """
+        columns = [self.indices, *(places[:, 0] for places in self.positions.values())]
+        if (steps := getattr(self, "steps", None)) is not None:
+            columns.append(steps)
+        if self.sources is not None:
+            rows = len(self.mask)
+            columns += [self.sources, np.arange(rows), np.full(rows, self.state["position"])]
+        firsts = [c.values[c.offsets[:-1]] if isinstance(c, Ragged) else c for c in columns]
+        shared = [n % 2**64 for n in (self.state["seed"], self.epoch, seed_number(seed))]
+        # As 64-bit words, a padding row's -1 is valid, and no two keys run together.
+        keys = np.array([[*shared, *[0] * len(firsts)]] * len(self.mask), np.uint64)
+        keys[:, len(shared) :] = np.column_stack(firsts).astype(np.uint64)
+        return [np.random.default_rng(key) for key in keys.view(np.uint32)]
 
     def __copy__(self) -> Self:
         return self.with_features(self)
@@ -104,6 +125,20 @@ class BatchBuilder:
             message = f"There is not enough memory for a batch of {name!r}. {error}"
             raise RequestError(message, "batch_too_large") from None
         return outputs
+
+    def is_padded_to_longest(self, name: str, batch: Batch) -> bool:
+        """Whether that feature's second axis can differ from one batch to another."""
+        if name not in batch.lengths or name in batch.segment_ids:
+            return False
+        return not any(getattr(self.specs[name], size, None) for size in ("length", "frames"))
+
+    def require_fixed_length(self, name: str, batch: Batch) -> None:
+        """Refuse a feature whose shape would differ between the ranks of one global array."""
+        if self.is_padded_to_longest(name, batch):
+            raise RequestError(
+                f"{name!r} is padded to each rank's longest row, but a global array needs one "
+                "shape. Give its spec a length, such as Padded(512)."
+            )
 
     def _explain(self, name: str, error: RowError, frame: wire.Frame) -> str:
         key = self.bindings[name].layouts[0].key or name

@@ -53,6 +53,8 @@ def to_tf_dataset(
     resume()
     with open_stream() as stream:
         stream._plan["steps"] = 1
+        # Passes run later and on other threads, and must have the rank that gave the length.
+        options |= {"rank": stream._plan["rank"], "world_size": stream._schedule.world_size}
         signature = _signature(stream, next(stream), extras)
     result = tf.data.Dataset.from_generator(generate, output_signature=signature)
     if state is not None or "pack" in stream._plan:
@@ -94,14 +96,10 @@ def _signature(stream: Stream, sample: Batch, extras: Sequence[str]) -> dict[str
             shape[depth + 1] = None
         return tf.RaggedTensorSpec(shape, dtype, depth) if depth else tf.TensorSpec(shape, dtype)
 
-    def is_padded_to_longest(name: str) -> bool:
-        if name not in sample.lengths or name in sample.segment_ids:
-            return False
-        spec = stream._builder.specs[name]
-        return not any(getattr(spec, size, None) for size in ("length", "frames"))
-
-    element = _element(sample, extras)
-    return {name: describe(name, element[name], is_padded_to_longest(name)) for name in element}
+    return {
+        name: describe(name, value, stream._builder.is_padded_to_longest(name, sample))
+        for name, value in _element(sample, extras).items()
+    }
 
 
 def _as_tensor(value: Any) -> Any:

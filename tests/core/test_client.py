@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -188,6 +189,60 @@ def test_the_async_client_mirrors_it(server, client):
             return seen
 
     assert asyncio.run(read()) == ids(client.dataset("big"), shuffle=True, seed=1)
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_async_streams_make_no_request_on_the_event_loop(tmp_path, monkeypatch, is_view):
+    with shardserve.Writer(tmp_path, specs={"grid": ss.Tensor()}) as writer:
+        for i in range(10):
+            writer.write({"id": i, "grid": np.full((2, 2), i, np.int16)})
+    # The first records must be read to learn this spec's type.
+    features, threads = {"id": None, "grid": ss.Tensor(shape=(2, 2))}, set()
+
+    def watched(method):
+        def call(*arguments, **options):
+            threads.add(threading.current_thread())
+            return method(*arguments, **options)
+
+        return call
+
+    async def read(url):
+        async with ss.AsyncClient(url) as client:
+            whole = await client.dataset("grids")
+
+            def open_stream(size=4, **options):
+                dataset = whole.where("id >= 0") if is_view else whole
+                return dataset.batches(size, features, **options)
+
+            with pytest.raises(ss.RequestError, match="batch_size"):
+                open_stream(0)
+            with pytest.raises(ss.RequestError, match="column 4"):
+                await whole.where("id = 1").batches(4)
+            async with open_stream() as first:
+                assert len(first) == 3
+                batches = [await anext(first)]
+            with pytest.raises(ss.MismatchError, match="seed"):
+                open_stream(seed=1).load_state_dict(first.state_dict())
+            rest = open_stream().map(lambda batch: {**batch, "id": -batch["id"]})
+            rest.load_state_dict(first.state_dict())
+            assert (rest.state_dict(), rest.stats.batches) == (first.state_dict(), 0)
+            cancelled = asyncio.ensure_future(rest)
+            await asyncio.sleep(0)
+            cancelled.cancel()
+            closed = open_stream()
+            await closed.close()
+            assert [batch async for batch in closed] == []
+            return batches + [batch async for batch in rest]
+
+    with Server(f"grids={tmp_path}") as server:
+        monkeypatch.setattr(socket.socket, "sendall", watched(socket.socket.sendall))
+        monkeypatch.setattr(httpx.Client, "send", watched(httpx.Client.send))
+        first, *rest = asyncio.run(read(server.url))
+        monkeypatch.undo()
+    assert threads and threading.main_thread() not in threads
+    assert sorted([*first["id"], *(-i for batch in rest for i in batch["id"])]) == list(range(10))
+    assert all((batch["grid"][:, 0, 0] == -batch["id"]).all() for batch in rest)
+    assert first["grid"].dtype == np.int16
 
 
 def test_the_server_answers_while_it_indexes_and_the_client_waits(tmp_path):

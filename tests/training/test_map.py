@@ -1,8 +1,9 @@
 import threading
 import time
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 
+import numpy as np
 import pytest
 from training_support import ROWS, our_threads, plain, resumed
 
@@ -64,3 +65,33 @@ def test_zip_and_reduce(rows):
     assert all((one["id"] % 5 == other["label"]).all() for one, other in pairs)
     stream = rows.batches(64, ["id"], last="pad")
     assert reduce(lambda total, b: total + b["id"][b.mask].sum(), stream, 0) == sum(range(ROWS))
+
+
+def draws(stream, seed=0):
+    """The first draw of each real row, by its epoch and id."""
+    drawn = stream.map(lambda b: {**b, "draw": [rng.random() for rng in b.rngs(seed)]}, 2)
+    return [
+        ((batch.epoch, np.ravel(batch["id"][row])[0]), batch["draw"][row])
+        for batch in drawn
+        for row in np.flatnonzero(batch.mask)
+    ]
+
+
+def test_row_generators_depend_on_the_record_and_epoch_alone(local):
+    records = local[0].take(21)
+    whole = dict(draws(records.batches(8, ["id"], seed=-1, epochs=2)))
+    assert len({*whole.values()}) == 42
+    options = {"seed": -1, "epochs": 2, "world_size": 2, "last": "pad"}
+    ranks = [draws(records.batches(5, ["id"], rank=rank, **options)) for rank in (0, 1)]
+    assert dict(ranks[0] + ranks[1]) == whole
+    others = draws(records.batches(8, ["id"], seed=-1), 1) + draws(records.batches(8, ["id"]))
+    assert not {*whole.values()} & {draw for _, draw in others}
+
+
+def test_row_generators_differ_for_repeated_records_and_packed_rows(local):
+    mixed = ss.mix([(local[0].take(2), 1), (local[1].take(2), 1)], length=21)
+    for dataset, options in [(mixed, {}), (local[1], {"pack": 80})]:
+        open_stream = partial(dataset.batches, 4, ["id", "tokens"], last="pad", **options)
+        unbroken = draws(open_stream())
+        assert len({draw for _, draw in unbroken}) == len(unbroken) > 8
+        assert draws(resumed(open_stream(), next(open_stream()).state)) == unbroken[4:]
