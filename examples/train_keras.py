@@ -2,8 +2,11 @@
 
 shardserve serve mnist=PATH &
 python examples/train_keras.py http://127.0.0.1:8000
+
+For several processes on JAX, set JAX_COORDINATOR_ADDRESS and start it with srun or mpirun.
 """
 
+import os
 import sys
 
 import keras
@@ -20,11 +23,14 @@ def main(url: str) -> None:
     model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")])
     # Only weighted metrics leave out padding rows.
     model.compile("adam", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
-    model.fit(train, epochs=10, shuffle=False, verbose=0)  # The batches are shuffled already.
+    model.fit(train, epochs=10, verbose=0)
 
     _, accuracy = model.evaluate(test, verbose=0)
     print(f"accuracy {accuracy:.3f} on {len(parts['test'])} records")
 
 
 if __name__ == "__main__":
+    if "JAX_COORDINATOR_ADDRESS" in os.environ:
+        keras.distribution.initialize()
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
     main(sys.argv[1])

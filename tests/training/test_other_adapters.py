@@ -107,6 +107,21 @@ def test_tf_data_has_a_proper_element_spec(remote, tf):
 
 
 @pytest.mark.slow
+def test_tf_data_finds_its_rank_once(remote, tf, monkeypatch):
+    from shardserve_client.tensorflow import to_tf_dataset
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    ranks = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        ranks.append(to_tf_dataset(remote[0].take(101), 10, ["id"], rank="auto", epochs=3))
+    assert [len(data) for data in ranks] == [18, 18]
+    steps = zip(*(data.as_numpy_iterator() for data in ranks), strict=True)
+    seen = [i for step in steps for part in step for i in part["id"][part["mask"]]]
+    assert seen == all_ids(remote[0].take(101), shuffle=True, epochs=3)
+
+
+@pytest.mark.slow
 def test_tf_data_packs_and_resumes(local, tf):
     from shardserve_client.tensorflow import to_tf_dataset
 
