@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from . import display, views
+from . import display, pins, views
 from .arguments import one_of, whole_number
 from .batch import BatchBuilder
 from .columns import Array
@@ -59,7 +59,7 @@ class Dataset:
 
     def __len__(self) -> int:
         if self._count is None:
-            self._count = self._source.count(self._view)
+            self._count = self._source.count(self._pinned(self._view))
         return self._count
 
     def __repr__(self) -> str:
@@ -117,6 +117,7 @@ class Dataset:
         op = {"op": "split", "weights": weights, "seed": views.seed_number(seed)}
         if by is not None:
             op["by"] = find_feature(self.schema, views.text("by", by)).name
+            op["seed"] = views.unused_seed(self._view, by, views.seed_number(seed))
         return {name: self._extend({**op, "part": part}) for part, name in enumerate(fractions)}
 
     def skip(self, count: int) -> Self:
@@ -207,7 +208,7 @@ class Dataset:
                 find_feature(self.schema, bucket_by)
             plan["bucket_by"] = bucket_by
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
-        return Stream(self._source, plan, schedule, builder, prefetch_bytes)
+        return Stream(self._source, self._pinned(plan), schedule, builder, prefetch_bytes)
 
     def _require_sound(self) -> None:
         if self._description.refusal:
@@ -238,9 +239,12 @@ class Dataset:
     def _frame_at(self, position: int, count: int, builder: BatchBuilder) -> Frame:
         plan = self._plan(builder, batch_size=count, shuffle=False, epoch=0, epochs=1)
         (frame,) = self._source.frames(
-            {**plan, "position": position, "steps": 1, "allow_damage": True}
+            self._pinned({**plan, "position": position, "steps": 1, "allow_damage": True})
         )
         return frame
+
+    def _pinned(self, question: pins.Question) -> pins.Question:
+        return pins.pinned(question, [stored.schema for stored in self._stored])
 
     def _plan(self, builder: BatchBuilder, **order: Any) -> Plan:
         return {

@@ -9,6 +9,7 @@ from time import perf_counter
 from . import views, wire
 from .connection import Busy, Connection
 from .errors import MismatchError, ShardserveError, from_problem
+from .negotiation import send_pinned
 from .source import Plan
 from .stats import ReceivedFrame
 
@@ -16,7 +17,8 @@ from .stats import ReceivedFrame
 class Exchange:
     """Without a plan, there are no frames."""
 
-    def __init__(self, connection: Connection, plan: Plan | None) -> None:
+    def __init__(self, connection: Connection, plan: Plan | None, takes_pins: bool = True) -> None:
+        self._takes_pins = takes_pins
         self.is_aborted = False
         self._connection = connection
         self._plan = plan
@@ -25,11 +27,17 @@ class Exchange:
     def __iter__(self) -> Iterator[ReceivedFrame]:
         if not (plan := self._plan) or plan.get("steps") == 0 or self.is_aborted:
             return
-        body = json.dumps(plan).encode()
-        expected, after = wire.plan_id(body), f"{plan['epoch']}:{plan['position']}"
+        after = f"{plan['epoch']}:{plan['position']}"
         fingerprint = views.joint_fingerprint(views.fingerprints(plan["view"]))
         began = perf_counter()
-        with self._connection.stream(body, self._connected) as readinto:
+
+        def post(sent: Plan) -> tuple[str, Callable[[memoryview], int]]:
+            body = json.dumps(sent).encode()
+            response = self._connection.stream(body, self._connected)
+            return wire.plan_id(body), stack.enter_context(response)
+
+        with contextlib.ExitStack() as stack:
+            expected, readinto = send_pinned(self._connection, plan, self._takes_pins, post)
             while True:
                 frame = _receive(readinto, began)
                 says = frame.metadata.get

@@ -44,7 +44,7 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
         views.joint_fingerprint(views.fingerprints(view)),
         0,
         schema,
-        merge_presets([part._description.preset for part in parts], schema),
+        merge_presets([(part.schema, part._description.preset) for part in parts], schema),
     )
     mixed = parts[0]._derive(
         view,

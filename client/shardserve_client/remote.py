@@ -3,11 +3,12 @@
 import math
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
-from urllib.parse import quote
 
-from . import wire
+from . import views, wire
 from .connection import Connection
 from .errors import (
     NotFoundError,
@@ -16,6 +17,7 @@ from .errors import (
     UnavailableError,
 )
 from .exchange import Exchange
+from .negotiation import dataset_path, send_pinned
 from .replicas import SpreadFrames
 from .retry import FAULTS, Retrier
 from .schema import schema_from_json
@@ -31,13 +33,14 @@ class RemoteSource:
         self.connections = list(connections)
         """Those that answer well come first."""
         self.retry_seconds = retry_seconds
+        self._takes_pins = False
 
     def names(self) -> list[str]:
         return [dataset["name"] for dataset in self._ask("v1/datasets")["datasets"]]
 
     def describe(self, name: str, fingerprint: str | None, wait: float | None) -> Description:
         """Waits up to `wait` seconds, or without end, while the dataset is being indexed."""
-        path, began = _dataset_path(name), time.monotonic()
+        path, began = dataset_path(name), time.monotonic()
         while (dataset := self._ask(path))["status"] == "indexing":
             waited = time.monotonic() - began
             if wait is not None and waited >= wait:
@@ -47,6 +50,7 @@ class RemoteSource:
             self._demote(self.connections[0])
             time.sleep(min(0.02 + waited / 10, 1.0))
         schema = self._ask(f"{path}/schema", fingerprint=fingerprint)
+        self._takes_pins = schema.get("takes_pins", False)
         preset = {name: spec_from_json(spec) for name, spec in schema["preset"].items()}
         found = schema["fingerprint"]
         refusal = dataset.get("error") if dataset.get("fingerprint") == found else None
@@ -56,11 +60,17 @@ class RemoteSource:
 
     def frames(self, plan: Plan) -> Frames:
         if len(self.connections) > 1:
-            return SpreadFrames(self.connections, plan, self.retry_seconds)
-        return RemoteFrames(self.connections[0], plan, self.retry_seconds)
+            return SpreadFrames(self.connections, plan, self.retry_seconds, self._takes_pins)
+        return RemoteFrames(self.connections[0], plan, self.retry_seconds, self._takes_pins)
 
     def count(self, question: dict[str, Any]) -> int:
         path = "v1/count/steps" if "view" in question else "v1/count/records"
+        if not self._takes_pins and views.splits_overlap(question):
+            warnings.warn(
+                "This server is too old to check that the parts of a mix share no record. "
+                "Split the dataset first, and mix the parts.",
+                stacklevel=2,
+            )
         try:
             return int(self._ask(path, question)["count"])
         except NotFoundError as error:
@@ -69,7 +79,7 @@ class RemoteSource:
             raise
 
     def locate(self, description: Description, index: int) -> str:
-        path = f"{_dataset_path(description.name)}/records/{index}/place"
+        path = f"{dataset_path(description.name)}/records/{index}/place"
         for connection in self.connections:
             try:
                 place = connection.ask(path, fingerprint=description.fingerprint)
@@ -96,7 +106,11 @@ class RemoteSource:
             connection = min(due, key=due.__getitem__)
             time.sleep(max(due[connection] - time.monotonic(), 0))
             try:
-                return connection.ask(path, body, patience[connection], **query)
+                timeout = patience[connection]
+                send = partial(connection.ask, path, patience=timeout, **query)
+                if body is None:
+                    return send()
+                return send_pinned(connection, body, self._takes_pins, send, timeout)
             except FAULTS as error:
                 pause = retrier.pause_after(connection.address.url, error)
                 if getattr(error, "code", None) != "computing":
@@ -115,7 +129,10 @@ class RemoteSource:
 class RemoteFrames:
     """A plan's frames. Whatever interrupts them, they go on from the exact place."""
 
-    def __init__(self, connection: Connection, plan: Plan, retry_seconds: float) -> None:
+    def __init__(
+        self, connection: Connection, plan: Plan, retry_seconds: float, takes_pins: bool = True
+    ) -> None:
+        self._takes_pins = takes_pins
         self._connection = connection
         self._plan = plan
         self._retrier = Retrier([connection.address.url], retry_seconds)
@@ -127,7 +144,7 @@ class RemoteFrames:
         bookmark, steps = bookmark_of(plan), plan.get("steps")
         while True:
             request = resume_plan({**plan, "steps": steps}, bookmark)
-            self._exchange, frame = Exchange(self._connection, request), None
+            self._exchange, frame = Exchange(self._connection, request, self._takes_pins), None
             if self._aborted.is_set():
                 return
             try:
@@ -146,7 +163,3 @@ class RemoteFrames:
     def abort(self) -> None:
         self._aborted.set()
         self._exchange.abort()
-
-
-def _dataset_path(name: str) -> str:
-    return f"v1/datasets/{quote(str(name), safe='')}"

@@ -56,8 +56,14 @@ class _Run:
 
 
 class SpreadFrames:
-    def __init__(self, connections: Sequence[Connection], plan: Plan, retry_seconds: float) -> None:
-        self._plan = plan
+    def __init__(
+        self,
+        connections: Sequence[Connection],
+        plan: Plan,
+        retry_seconds: float,
+        takes_pins: bool = True,
+    ) -> None:
+        self._plan, self._takes_pins = plan, takes_pins
         self._every: int = plan.get("every", 1)
         self._replicas = [_Replica(connection) for connection in connections]
         self._retrier = Retrier([replica.url for replica in self._replicas], retry_seconds)
@@ -125,7 +131,7 @@ class SpreadFrames:
                 if self._closed or self._error:
                     return
                 assert run
-                exchange = Exchange(replica.connection, self._plan_for(run))
+                exchange = Exchange(replica.connection, self._plan_for(run), self._takes_pins)
                 replica.exchange, replica.claimed_at = exchange, time.monotonic()
                 run.readers.append(replica)
                 first = run.next

@@ -50,6 +50,8 @@ class Schema(Mapping[str, Feature]):
     def __init__(
         self, kind: RecordKind, features: Iterable[Feature], truncated: bool = False
     ) -> None:
+        self._conflicts: dict[str, str] = {}
+        """In a mix, why its sources disagree on each feature that therefore cannot be read."""
         self.kind = kind
         self.truncated = truncated
         self._features = {feature.name: feature for feature in features}
@@ -73,7 +75,16 @@ class Schema(Mapping[str, Feature]):
 def find_feature(schema: Schema, name: str) -> Feature:
     if name not in schema:
         raise RequestError(unknown_name("feature", name, schema), "unknown_feature")
+    if name in schema._conflicts:
+        raise disagreement(schema._conflicts[name])
     return schema[name]
+
+
+def disagreement(fault: str, advice: str = "rename() can change a name") -> RequestError:
+    return RequestError(
+        f"The features of the sources disagree: {fault}. Leave it out of features; or {advice}.",
+        "features_disagree",
+    )
 
 
 def schema_from_json(document: Mapping[str, Any]) -> Schema:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from . import views
+from . import pins, views
 from .arguments import whole_number
 from .errors import MismatchError, RequestError
 from .schedule import Schedule
@@ -16,6 +16,8 @@ WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
 
 _REQUIRED = {"version", "fingerprint", "shuffle", "seed", "epoch", "position"}
 _OPTIONAL = ("view", "block_size", "bucket_by", "pack")
+_PINNED = ("pins", "measured", "bucket_unit")
+"""Fields that older states lack, and so are compared only where a state has them."""
 
 
 class Bookmark(NamedTuple):
@@ -58,6 +60,9 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "block_size": plan.get("block_size"),
         "bucket_by": plan.get("bucket_by"),
         "pack": pack and ", ".join(_packed_feature(plan, name) for name in sorted(pack)),
+        "pins": pins.summary(plan["view"]),
+        "measured": _measured(plan),
+        "bucket_unit": plan.get("bucket_unit"),
     }
     return {
         "version": STATE_VERSION,
@@ -66,6 +71,28 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "seed": plan["seed"],
         **{name: value for name, value in optional.items() if value},
     }
+
+
+def resumed_with(state: Mapping[str, Any], plan: Plan) -> tuple[Plan, dict[str, Any]]:
+    """The plan that goes on as the state's did, and its identity."""
+    if not isinstance(state, Mapping):
+        return plan, identity_of(plan)
+    if "bucket_unit" in plan and state.get("bucket_unit") in ("bytes", "strings"):
+        plan = {**plan, "bucket_unit": state["bucket_unit"]}
+    identity = identity_of(plan)
+    # An older state keeps its form, where the stored names are those that it already has.
+    named = ", ".join(sorted(plan.get("pack", ()))) or plan.get("bucket_by")
+    if named and "measured" not in state and identity.get("measured") == named:
+        del identity["measured"]
+    return plan, identity
+
+
+def _measured(plan: Plan) -> str:
+    """The stored names of the features whose lengths decide the order."""
+    packed = [plan["layouts"][name][0]["key"] for name in sorted(plan.get("pack", ()))]
+    keys = [key for key in (*packed, pins.bucket_key(plan)) if key is not None]
+    stored = (dict.fromkeys(views.stored_names(plan["view"], key)) for key in keys)
+    return views.shortened(", ".join(map(" or ".join, stored)))
 
 
 def _packed_feature(plan: Plan, name: str) -> str:
@@ -88,11 +115,13 @@ def to_state(identity: Mapping[str, Any], bookmark: Bookmark) -> dict[str, Any]:
 def from_state(state: Mapping[str, Any], identity: Mapping[str, Any], records: int) -> Bookmark:
     if not isinstance(state, Mapping) or not state.keys() >= _REQUIRED:
         raise RequestError(f"This is not a stream's state: {state!r:.200}.")
-    differing = [
-        n for n in dict.fromkeys([*identity, *_OPTIONAL]) if state.get(n) != identity.get(n)
-    ]
+    names = dict.fromkeys([*identity, *_OPTIONAL, *_PINNED])
+    differing = [n for n in names if state.get(n) != identity.get(n)]
+    differing = [n for n in differing if n in state or n not in _PINNED]
+    if "measured" in state and "bucket_by" in state and "bucket_by" in identity:
+        differing = [n for n in differing if n != "bucket_by"]  # That is only the output's name.
     if differing:
-        what = "other data" if {"fingerprint", "view"} & {*differing} else "another order"
+        what = "other data" if {"fingerprint", "view", "pins"} & {*differing} else "another order"
         details = [f"its {n} is {state.get(n)!r}, not {identity.get(n)!r}" for n in differing]
         raise MismatchError(f"The state is from {what}: {'; '.join(details)}.", "state_mismatch")
     window = state.get("window")

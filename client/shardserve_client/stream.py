@@ -22,6 +22,7 @@ from .state import (
     identity_of,
     require_within,
     resume_plan,
+    resumed_with,
     to_state,
 )
 from .stats import Meter, Stats
@@ -116,9 +117,11 @@ class Stream:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved place. The batch size and world size need not be what they were."""
-        bookmark = self._read_state(state)
-        require_within(bookmark, self._plan, self._schedule)
+        plan, identity = resumed_with(state, self._plan)
+        bookmark = from_state(state, identity_of(plan), self._schedule.records)
+        require_within(bookmark, plan, self._schedule)
         self._move(bookmark, self._every)
+        self._plan, self._identity = plan, identity
 
     def close(self) -> None:
         self._closed = True

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,8 @@ from .arguments import MAX_INT64, whole_number
 from .errors import RequestError
 
 View = dict[str, Any]
+Cuts = frozenset[tuple[str, int]]
+"""The features, each with a seed, by whose hashes a view's records have been split."""
 
 MAX_OPS = 256
 MAX_MIX_LENGTH = 1 << 62
@@ -79,14 +82,68 @@ def joint_fingerprint(fingerprints: Sequence[str]) -> str:
 
 
 def fingerprints(view: View) -> list[str]:
+    return [stored["fingerprint"] for stored in stored_views(view)]
+
+
+def stored_views(view: View) -> list[View]:
+    """The parts of a view that name a stored dataset, in order."""
     if "mix" not in view:
-        return [view["fingerprint"]]
-    return [found for source in view["mix"]["sources"] for found in fingerprints(source["view"])]
+        return [view]
+    return [found for source in view["mix"]["sources"] for found in stored_views(source["view"])]
+
+
+def stored_names(view: View, name: str) -> list[str]:
+    """What one of a view's features is called in each of its stored datasets."""
+    for op in reversed(view.get("ops", ())):
+        name = name_before(op, name)
+    if "mix" not in view:
+        return [name]
+    return [found for s in view["mix"]["sources"] for found in stored_names(s["view"], name)]
+
+
+def name_before(op: Mapping[str, Any], name: str) -> str:
+    return next((old for old, new in op.get("names", {}).items() if new == name), name)
+
+
+def cuts_after(cuts: Cuts, op: Mapping[str, Any]) -> Cuts:
+    if op.get("by") is not None:
+        return cuts | {(op["by"], op["seed"])}
+    renamed = ((op.get("names", {}).get(name, name), seed) for name, seed in cuts)
+    return frozenset(cut for cut in renamed if cut[0] is not None)
+
+
+def unused_seed(view: View, by: str, seed: int) -> int:
+    """`seed`, unless the view was already split by that hash. The choice may never change."""
+    cuts = _cuts(view)
+    while (by, seed) in cuts:
+        seed = int(
+            hashlib.sha256(f"shardserve nested split 1 {seed}".encode()).hexdigest()[:12], 16
+        )
+    return seed
+
+
+def _cuts(view: View) -> Cuts:
+    sources = view["mix"]["sources"] if "mix" in view else ()
+    cuts = frozenset(cut for source in sources for cut in _cuts(source["view"]))
+    return reduce(cuts_after, view.get("ops", ()), cuts)
+
+
+def splits_overlap(view: View) -> bool:
+    """Whether a view splits a mix that has the same dataset twice, other than by a feature."""
+    if "mix" not in view:
+        return False
+    found = fingerprints(view)
+    is_split = any(op["op"] == "split" and "by" not in op for op in view.get("ops", ()))
+    inner = (splits_overlap(source["view"]) for source in view["mix"]["sources"])
+    return (is_split and len({*found}) < len(found)) or any(inner)
 
 
 def summary(view: View) -> str:
     """What decides a view's records, short and readable. States hold it, so it may never change."""
-    whole = _spell(view)
+    return shortened(_spell(view))
+
+
+def shortened(whole: str) -> str:
     if len(whole) <= _MAX_SUMMARY:
         return whole
     digest = hashlib.sha256(whole.encode()).hexdigest()[:32]

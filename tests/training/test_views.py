@@ -224,9 +224,12 @@ def test_an_error_in_a_mix_names_the_right_file(both):
         (lambda a, b: ss.mix([(a, 0), (b, 0)]), "above zero"),
         (lambda a, b: ss.mix([a, b]), "pairs"),
         (lambda a, b: ss.mix([(a, 1), (b.take(0), 1)]), "Source 1 .* no records"),
-        (lambda a, b: ss.mix([(a, 1), (b.rename({"x": "y"}), 1)]), "only source 1 has 'y'"),
         (
-            lambda a, b: ss.mix([(a, 1), (b.rename({"id": "user", "user": "id"}), 1)]),
+            lambda a, b: ss.mix([(a, 1), (b.rename({"x": "y"}), 1)]).batches(1, ["y"]),
+            "only source 1 has 'y'",
+        ),
+        (
+            lambda a, b: ss.mix([(a, 1), (b.rename({"id": "user", "user": "id"}), 1)])[0],
             "type of 'id' is int64 in source 0, but bytes in source 1",
         ),
         (lambda a, b: a.take(9).batches(1, rank=2, world_size=2), "rank must be .* 0 to 1"),

@@ -101,6 +101,7 @@ class SchemaInfo(BaseModel):
     truncated: bool = Field(description="Whether the records have more keys than are listed.")
     preset: dict[str, dict[str, Any]] = Field(description="Specs that outrank the schema's own.")
     specs: dict[str, dict[str, Any]] = Field(description="What a plan without features gets.")
+    takes_pins: bool = Field(True, description="Whether plans may have `pins` and `bucket_unit`.")
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:

@@ -71,7 +71,8 @@ class Job:
         self._buckets = self._packer = None
         if plan.bucket_by is not None:
             named = layouts.get(plan.bucket_by)
-            lengths = Lengths(view, self._shuffle, [(named and named[0].key) or plan.bucket_by])
+            key = (named and named[0].key) or plan.bucket_by
+            lengths = Lengths(view, self._shuffle, [key], unit=plan.bucket_unit)
             self._buckets = Buckets(lengths, self._schedule.stride, self.start, plan.window)
         if plan.skip and end is None:
             whole_number("The epoch after skip", self._schedule.skip(self.start, plan.skip).epoch)

@@ -8,6 +8,8 @@ from shardserve_client.schema import find_feature
 
 from .shuffles import Shuffle
 from .views.mix import Epochs
+from .views.ops import Unit
+from .views.pinning import measured_in
 from .views.selection import Numbers
 from .views.values import Values, layout_of
 
@@ -16,12 +18,19 @@ class Lengths:
     """With `of_values`, values are counted, rather than steps or bytes."""
 
     def __init__(
-        self, view: Epochs, shuffle: Shuffle, names: Sequence[str], of_values: Sequence[bool] = ()
+        self,
+        view: Epochs,
+        shuffle: Shuffle,
+        names: Sequence[str],
+        of_values: Sequence[bool] = (),
+        unit: Unit | None = None,
     ) -> None:
         self.count, self.shuffle = view.count, shuffle
-        self.key = (view.key, shuffle, tuple(names), tuple(of_values))
+        self.key = (view.key, shuffle, tuple(names), tuple(of_values), unit)
         self._view = view
-        self._features = [find_feature(view.table.schema, name) for name in names]
+        self._features = [
+            measured_in(find_feature(view.table.schema, name), unit) for name in names
+        ]
         self._of_values = of_values or [False] * len(names)
         self._read = view.table.reader([layout_of(feature) for feature in self._features])
 

@@ -12,6 +12,7 @@ from shardserve_client.schema import ValueType
 from shardserve_client.state import WINDOW_PATTERN
 
 from .views.ops import Strict as Strict
+from .views.ops import Unit
 from .views.ops import View as View
 
 Count = Annotated[int, Field(ge=0, le=MAX_INT64)]
@@ -68,6 +69,9 @@ class Plan(Order):
     )
     pack: dict[str, Annotated[int, Field(ge=1, le=MAX_ROW_LENGTH)]] = Field(
         {}, description="For each output to pack, the length of a row."
+    )
+    bucket_unit: Unit | None = Field(
+        None, description="What `bucket_by` counts in a bytes feature, whatever the schema."
     )
     compact: bool = Field(False, description="Allow narrowed integers and padded bytes.")
     decode: bool = Field(

@@ -9,7 +9,7 @@ from shardserve_client.ragged import Ragged
 from shardserve_client.reshaping import merge_presets, merge_schemas
 
 from .selection import Numbers
-from .tables import Read, Table, key_of
+from .tables import Classes, Read, Table, key_of
 
 _LONG_ROW = 128
 
@@ -20,7 +20,8 @@ class JoinedTable(Table):
         self.starts = offsets_of(np.array([table.records for table in tables]))
         self.key = key_of([table.key for table in tables])
         self.schema = merge_schemas([table.schema for table in tables])
-        self.preset = merge_presets([table.preset for table in tables], self.schema)
+        self.preset = merge_presets([(table.schema, table.preset) for table in tables], self.schema)
+        self.classes = _agreed([table.classes for table in tables])
         self.snapshots = [snapshot for table in tables for snapshot in table.snapshots]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
@@ -41,6 +42,19 @@ class JoinedTable(Table):
             ]
 
         return read
+
+
+def _agreed(sources: Sequence[Classes]) -> Classes:
+    """The classes to which no two sources give different numbers."""
+    numbers: dict[tuple[str, str], set[int]] = {}
+    for name, classes in (item for source in sources for item in source.items()):
+        for label, number in classes.items():
+            numbers.setdefault((name, label), set()).add(number)
+    agreed: dict[str, dict[str, int]] = {}
+    for (name, label), (number, *others) in numbers.items():
+        if not others:
+            agreed.setdefault(name, {})[label] = number
+    return agreed
 
 
 def _concatenate(columns: Sequence[Column], layout: Layout) -> Column:

@@ -94,6 +94,8 @@ class Mixture:
 class FirstEpoch(Selection):
     """A mix held still, so that a position names one record."""
 
+    may_repeat = True
+
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
         self.count = mixture.count

@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from shardserve_client.arguments import MAX_INT64
+from shardserve_client.schema import ValueType
 from shardserve_client.views import MAX_MIX_LENGTH, MAX_OPS
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Unit = Literal["bytes", "strings", "steps"]
 
 MAX_ENTRIES = 1 << 16
 """In any object of a request, among a split's parts, and among all the sources of a mix."""
@@ -88,11 +90,22 @@ class Rename(Strict):
 Op = Annotated[Where | Sample | Split | Slice | Indices | Rename, Field(discriminator="op")]
 
 
+class Pin(Strict):
+    """What a request takes one stored feature to be, whatever the schema has come to say."""
+
+    unit: Unit | None = Field(None, description="What `len` counts.")
+    classes: dict[str, Integer] = Field({}, description="Numbers of classes, by name.")
+    feature_list: bool = False
+    absent: bool = Field(False, description="No record has it, so the schema need not.")
+    type: ValueType | None = Field(None, description="That of an absent feature.")
+
+
 class View(Strict):
     """A stored dataset or a mix, and what is then done to it."""
 
     dataset: str | None = None
     fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
+    pins: dict[str, Pin] = Field({}, description="For a dataset, by stored feature.")
     mix: "Mix | None" = None
     ops: list[Op] = Field([], max_length=MAX_OPS, fail_fast=True)
 
@@ -100,6 +113,8 @@ class View(Strict):
     def _check(self) -> Self:
         if (self.dataset is None) == (self.mix is None) or (self.mix and self.fingerprint):
             raise ValueError("give either a dataset, with its fingerprint if known, or a mix")
+        if self.mix and self.pins:
+            raise ValueError("pins belong to a mix's sources")
         for number, (depth, ops) in enumerate(self._paths()):
             if number == MAX_ENTRIES or depth > _MAX_MIX_DEPTH or ops > _MAX_NESTED_OPS:
                 raise ValueError(

@@ -14,10 +14,11 @@ from shardserve_client.arguments import MAX_INT64
 from shardserve_client.columns import Array, Column, object_array
 from shardserve_client.errors import RequestError, unknown_name
 from shardserve_client.lossless import MAX_EXACT_INTEGER
-from shardserve_client.schema import Feature, Schema, ValueType
+from shardserve_client.schema import Feature, Schema, ValueType, find_feature
 
 from .syntax import COMPARISONS, Node, fault, parse
-from .values import Values, is_single, layout_of
+from .tables import Classes
+from .values import Values, layout_of
 
 Mask = NDArray[np.bool_]
 _Columns = Mapping[str, Values]
@@ -40,13 +41,14 @@ class _Operand(NamedTuple):
     """Values, and which of them are not missing."""
     type: ValueType | None
     class_names: Sequence[str] = ()
+    pinned: Mapping[str, int] = {}
 
 
 class Predicate:
     """Call it with the columns of its `layouts`."""
 
-    def __init__(self, text: str, schema: Schema) -> None:
-        self._text, self._schema = text, schema
+    def __init__(self, text: str, schema: Schema, classes: Classes | None = None) -> None:
+        self._text, self._schema, self._classes = text, schema, classes or {}
         self._features: dict[str, Feature] = {}
         self._inside_any: set[str] | None = None
         self._test = self._condition(parse(text))
@@ -165,15 +167,22 @@ class Predicate:
             measured = self._whole_feature(node).name
             return _Operand(lambda columns: (columns[measured].lengths(), True), "int64")
         feature = self._feature(node)
-        name, classes = feature.name, feature.class_names or ()
+        name = feature.name
+        traits = feature.type, feature.class_names or (), self._classes.get(name, {})
         if self._inside_any is not None:
             self._inside_any.add(name)
-            return _Operand(lambda columns: (columns[name].flat, True), feature.type, classes)
-        if not is_single(feature):
-            raise self._fault(
-                node, f"{name!r} can have several values; use any(...), contains(...) or len(...)"
-            )
-        return _Operand(lambda columns: columns[name].single(), feature.type, classes)
+            return _Operand(lambda columns: (columns[name].flat, True), *traits)
+        several = f"{name!r} can have several values; use any(...), contains(...) or len(...)"
+        if feature.feature_list:
+            raise self._fault(node, several)
+
+        def read(columns: _Columns) -> tuple[Array, Mask]:
+            # The records decide: the schema also counts values in sibling splits.
+            if (columns[name].counts > 1).any():
+                raise self._fault(node, several)
+            return columns[name].single()
+
+        return _Operand(read, *traits)
 
     def _literal(self, node: Node, other: _Operand) -> _Operand:
         value = self._constant(node, other)
@@ -186,8 +195,11 @@ class Predicate:
         value = node.value
         if node.kind != "literal":
             raise self._fault(node, "expected a number or a quoted string")
-        if isinstance(value, bytes) and other.type == "int64" and other.class_names:
-            if (name := value.decode(errors="replace")) not in other.class_names:
+        name = value.decode(errors="replace") if isinstance(value, bytes) else None
+        if name is not None and other.type == "int64" and name in other.pinned:
+            return other.pinned[name]
+        if name is not None and other.type == "int64" and other.class_names:
+            if name not in other.class_names:
                 raise self._fault(node, unknown_name("class", name, other.class_names))
             if other.class_names.count(name) > 1:
                 numbers = [n for n, known in enumerate(other.class_names) if known == name]
@@ -223,6 +235,8 @@ class Predicate:
         if node.value not in self._schema:
             problem = unknown_name("feature", node.value, self._schema)
             raise fault(self._text, node.at, problem, "unknown_feature")
+        if node.value not in self._classes:
+            find_feature(self._schema, node.value)  # The sources of a mix may disagree on it.
         return self._features.setdefault(node.value, self._schema[node.value])
 
     def _fault(self, node: Node, problem: str) -> RequestError:

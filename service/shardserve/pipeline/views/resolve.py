@@ -1,41 +1,108 @@
 """From the description of a view to something that can be read."""
 
-from collections.abc import Callable, Sequence
-from itertools import takewhile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve_client.errors import RequestError, unknown_name
 
 from .mix import Epochs, FirstEpoch, Mixture
-from .ops import Indices, Op, Sample, Slice, Split, View
+from .ops import Indices, Op, Rename, Sample, Slice, Split, View
+from .overlap import Piece, require_disjoint
 from .subset import Subset
-from .tables import StoredTable
+from .tables import StoredTable, key_of
 
 Lookup = Callable[[str, str | None], Snapshot]
 """Finds a snapshot by name and fingerprint."""
 
+_Wait = Callable[[], float | None]
+"""Gives the seconds that are left."""
+
 _MAX_LISTED = 1 << 25
 
 
-def resolve(
-    view: View, lookup: Lookup, wait: float | None = None, more: Sequence[Op] = ()
-) -> Epochs:
-    """After about `wait` seconds this raises UnavailableError, and the work goes on."""
-    ops = [*view.ops, *more]
-    if (mix := view.mix) is None:
-        table = StoredTable(lookup(str(view.dataset), view.fingerprint))
-        return Subset.whole(table).apply(ops, wait)
+@dataclass(frozen=True)
+class _Blend:
+    """A mix whose sources may still be narrowed."""
 
-    # Ops that choose by content go to each source, so that the mix keeps its weights and goes on.
-    passed = list(takewhile(lambda op: not isinstance(op, Slice | Indices), ops))
-    sources = [resolve(source.view, lookup, wait, passed) for source in mix.sources]
-    length = mix.length
-    for op in passed:
-        length = length and round(length * _share_kept(op))
-    mixture = Mixture(sources, [source.weight for source in mix.sources], length, mix.seed)
-    if len(passed) == len(ops):
-        return mixture
-    held = Subset(mixture.table, FirstEpoch(mixture), mixture.key).apply(ops[len(passed) :], wait)
-    return held.listed(wait) if held.count <= _MAX_LISTED else held
+    sources: Sequence["_Blend | Subset"]
+    weights: Sequence[float]
+    length: int | None
+    seed: int
+
+
+def resolve(view: View, lookup: Lookup, wait: float | None = None) -> Epochs:
+    """After about `wait` seconds this raises UnavailableError, and the work goes on."""
+    began = time.monotonic()
+
+    def left() -> float | None:
+        return wait and max(wait - (time.monotonic() - began), wait / 10)
+
+    return _finish(_evaluate(view, lookup, left), left)
+
+
+def _evaluate(view: View, lookup: Lookup, wait: _Wait) -> _Blend | Subset:
+    node: _Blend | Subset
+    if mix := view.mix:
+        sources = [_evaluate(source.view, lookup, wait) for source in mix.sources]
+        node = _Blend(sources, [source.weight for source in mix.sources], mix.length, mix.seed)
+    else:
+        node = Subset.whole(StoredTable(lookup(str(view.dataset), view.fingerprint), view.pins))
+    for op in view.ops:
+        if isinstance(node, _Blend) and isinstance(op, Slice | Indices):
+            mixture = _mixture(node, wait)
+            cuts = frozenset().union(*(subset.cuts for subset in _subsets(node)))
+            node = Subset(mixture.table, FirstEpoch(mixture), mixture.key, cuts, is_mixed=True)
+        if isinstance(op, Rename):
+            known = {name: None for subset in _subsets(node) for name in _names(subset)}
+            for old in op.names.keys() - known.keys():
+                raise RequestError(unknown_name("feature", old, known), "unknown_feature")
+        whole, node = node, _apply(node, op, wait)
+        if isinstance(op, Split):
+            pairs = list(zip(_subsets(whole, True), _subsets(node, True), strict=True))
+            pieces = [Piece(one.table, one.selection, part.selection) for one, part in pairs]
+            require_disjoint(key_of([part.key for _, part in pairs]), pieces, wait())
+    return node
+
+
+def _apply(node: _Blend | Subset, op: Op, wait: _Wait) -> _Blend | Subset:
+    """Ops that choose by content go to each source, so that a mix keeps its weights and goes on."""
+    if isinstance(node, _Blend):
+        sources = [_apply(source, op, wait) for source in node.sources]
+        length = node.length and round(node.length * _share_kept(op))
+        return replace(node, sources=sources, length=length)
+    if isinstance(op, Rename):  # Some of the names may be only another source's.
+        known, schema = _names(node), node.table.schema
+        names = {old: new for old, new in op.names.items() if old in known}
+        # A feature that only a sibling split has come to have gives way to a new name.
+        taken = (new for new in names.values() if new and new in schema and not schema[new].present)
+        op = Rename(names={**dict.fromkeys(taken), **names})
+    return node.apply([op], wait())
+
+
+def _finish(node: _Blend | Subset, wait: _Wait) -> Epochs:
+    if isinstance(node, _Blend):
+        return _mixture(node, wait)
+    return node.listed(wait()) if node.is_mixed and node.count <= _MAX_LISTED else node
+
+
+def _mixture(blend: _Blend, wait: _Wait) -> Mixture:
+    sources = [_finish(source, wait) for source in blend.sources]
+    return Mixture(sources, blend.weights, blend.length, blend.seed)
+
+
+def _subsets(node: _Blend | Subset, only_drawn: bool = False) -> Iterator[Subset]:
+    if isinstance(node, Subset):
+        yield node
+        return
+    for source, weight in zip(node.sources, node.weights, strict=True):
+        if weight or not only_drawn:
+            yield from _subsets(source, only_drawn)
+
+
+def _names(subset: Subset) -> dict[str, None]:
+    return dict.fromkeys([*subset.table.schema, *subset.table.preset])
 
 
 def _share_kept(op: Op) -> float:

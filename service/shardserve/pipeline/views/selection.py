@@ -20,6 +20,8 @@ class Selection:
     """`count` records, in order."""
 
     count: int
+    may_repeat = False
+    """Whether a stored record can be at several positions."""
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +42,7 @@ class Everything(Selection):
 
 class Sliced(Selection):
     def __init__(self, parent: Selection, part: slice) -> None:
-        self._parent = parent
+        self._parent, self.may_repeat = parent, parent.may_repeat
         self._range = range(parent.count)[part]
         self.count = len(self._range)
 
@@ -51,13 +53,15 @@ class Sliced(Selection):
 class Scrambled(Selection):
     def __init__(self, parent: Selection, seed: int, purpose: str) -> None:
         self._parent, self._seed, self._purpose = parent, seed, purpose
-        self.count = parent.count
+        self.count, self.may_repeat = parent.count, parent.may_repeat
 
     def records(self, positions: Numbers) -> Numbers:
         return self._parent.records(permute(positions, self.count, self._seed, self._purpose))
 
 
 class Listed(Selection):
+    may_repeat = True
+
     def __init__(self, records: Numbers) -> None:
         self._records = records
         self.count = len(records)
@@ -74,7 +78,7 @@ class Filtered(Selection):
     """A bit for each of the parent's positions, lowest first, and a running count of them."""
 
     def __init__(self, parent: Selection, bits: NDArray[np.uint8]) -> None:
-        self._parent = parent
+        self._parent, self.may_repeat = parent, parent.may_repeat
         self._words = np.pad(bits, (0, -len(bits) % 8)).view("<u8")
         self._before = offsets_of(np.bitwise_count(self._words))
         self.count = int(self._before[-1])

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from typing import Self, TypeVar
@@ -15,11 +15,13 @@ import numpy as np
 from shardserve_client.columns import Column, Layout
 from shardserve_client.errors import RecordIndexError, RequestError
 from shardserve_client.schema import find_feature
+from shardserve_client.views import Cuts, cuts_after
 
 from ..memo import Memo
 from ..order import permute
 from ..shuffles import Shuffle
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
+from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate
 from .selection import Everything, Filtered, Listed, Numbers, Scrambled, Selection, Sliced
 from .tables import RenamedTable, Table, key_of
@@ -27,7 +29,6 @@ from .values import Values, layout_of
 
 T = TypeVar("T")
 
-_MAX_SCAN = 1 << 26
 _SCAN_THREADS = min(os.cpu_count() or 1, 8)
 _selections: Memo[Selection] = Memo(1 << 30)
 
@@ -39,6 +40,9 @@ class Subset:
     table: Table
     selection: Selection
     key: str
+    cuts: Cuts = frozenset()
+    is_mixed: bool = False
+    """Whether the records are those of a mix's first epoch."""
 
     @classmethod
     def whole(cls, table: Table) -> Self:
@@ -57,13 +61,21 @@ class Subset:
         def look_up() -> Selection:
             return Listed(self.selection.records(np.arange(self.count)))
 
-        return Subset(self.table, _selections.get((self.key, "listed"), look_up, wait), self.key)
+        return replace(self, selection=_selections.get((self.key, "listed"), look_up, wait))
 
     def apply(self, ops: Sequence[Op], wait: float | None = None) -> "Subset":
         subset, began = self, time.monotonic()
         for op in ops:
             table, selection = subset.table, subset.selection
             key = key_of(subset.key, op)
+            cuts = subset.cuts
+            if isinstance(op, Split) and (op.by, op.seed) in cuts:
+                raise RequestError(
+                    f"These records were already split by {op.by!r} with seed {op.seed}, so "
+                    "another such split would not give the fractions asked for. Use another seed."
+                )
+            if isinstance(op, Split | Rename):
+                cuts = cuts_after(cuts, vars(op))
             if isinstance(op, Rename):
                 table = RenamedTable(table, op.names)
             elif isinstance(op, Slice):
@@ -74,13 +86,13 @@ class Subset:
             else:
                 left = wait and max(wait - (time.monotonic() - began), wait / 10)
                 selection = _selections.get(key, partial(subset._compute, op), left)
-            subset = Subset(table, selection, key)
+            subset = Subset(table, selection, key, cuts, subset.is_mixed)
         return subset
 
     def _compute(self, op: Where | Sample | Split | Indices) -> Selection:
         if isinstance(op, Indices):
             return self._list(op)
-        if self.count > max(self.table.records, _MAX_SCAN):
+        if self.count > max(self.table.records, MAX_SCAN):
             raise RequestError(
                 f"This part of a mix has {self.count:,} records, too many to choose among. "
                 "Filter, sample or split the mix before slicing it."
@@ -106,7 +118,7 @@ class Subset:
         return Listed(self.selection.records(positions % max(count, 1)))
 
     def _matches(self, expression: str) -> Iterator[Mask]:
-        predicate = Predicate(expression, self.table.schema)
+        predicate = Predicate(expression, self.table.schema, self.table.classes)
         return self._scan(predicate.layouts, predicate)
 
     def _groups(self, op: Split) -> Iterator[Mask]:

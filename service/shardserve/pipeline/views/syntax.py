@@ -13,20 +13,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardserve_client.errors import RequestError
+from shardserve_client.expressions import TOKEN, name_of, string_of
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 _MAX_DEPTH = 40
-_TOKEN = re.compile(
-    r"""(?P<number>[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))
-    |(?P<string>b?(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'))
-    |(?P<symbol>[=!<>]=|[<>()\[\],]|(?:and|or|not|in)(?![\w./]))
-    |(?P<name>`(?:[^`]|``)*`|[^\W\d][\w./]*)""",
-    re.VERBOSE | re.DOTALL,
-)
 _SPACE = re.compile(r"\s*")
-_ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|[ntr0\\'\"])")
-_ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"0": b"\0"}
 _HINTS = {
     "=": "write == to compare",
     "&": "write 'and'",
@@ -115,11 +107,10 @@ class _Parser:
             is_whole = text.lstrip("+-").isdecimal() and len(text) < 40
             return Node("literal", int(text) if is_whole else float(text), at)
         if kind == "string":
-            quoted = text.removeprefix("b")[1:-1].encode(errors="surrogatepass")
-            return Node("literal", _ESCAPE.sub(_unescape, quoted), at)
+            return Node("literal", string_of(text), at)
         if self._accept("("):
             return Node("call", text, at, self._items(")"))
-        return Node("name", text[1:-1].replace("``", "`") if text[0] == "`" else text, at)
+        return Node("name", name_of(text), at)
 
     def _items(self, closer: str) -> tuple[Node, ...]:
         items = []
@@ -144,13 +135,8 @@ class _Parser:
         at = space.end() if space else at
         if at == len(self._text):
             return Node("end", "", at)
-        if not (found := _TOKEN.match(self._text, at)):
+        if not (found := TOKEN.match(self._text, at)):
             character = self._text[at]
             hint = f"{character!r} has no meaning here; backticks quote a name that has it"
             raise fault(self._text, at, _HINTS.get(character, hint))
         return Node(str(found.lastgroup), found[0], at)
-
-
-def _unescape(found: re.Match[bytes]) -> bytes:
-    code = found[1]
-    return bytes([int(code[1:], 16)]) if len(code) > 1 else _ESCAPES.get(code, code)

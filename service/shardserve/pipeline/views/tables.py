@@ -9,13 +9,18 @@ import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client.columns import Column, Layout
+from shardserve_client.errors import RequestError, unknown_name
 from shardserve_client.reshaping import rename_features
-from shardserve_client.schema import Schema, find_feature
+from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec
 
+from .ops import Pin
+from .pinning import restore
 from .selection import Numbers
 
 Read = Callable[[Numbers], list[Column]]
+Classes = Mapping[str, Mapping[str, int]]
+"""For each feature, the numbers of some classes by name."""
 
 _keys: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
@@ -32,6 +37,8 @@ class Table:
     """Equal for tables that read alike."""
     schema: Schema
     preset: Mapping[str, Spec]
+    classes: Classes
+    """Those that the request has pinned. They outrank the schema's."""
     snapshots: Sequence[Snapshot]
     starts: Numbers = np.zeros(1, np.int64)
     """The first record of each source, if the table is that of a mix."""
@@ -54,14 +61,22 @@ class Table:
 
 
 class StoredTable(Table):
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, pins: Mapping[str, Pin] | None = None) -> None:
+        snapshot = restore(snapshot, pins or {})
+        self.classes = {name: pin.classes for name, pin in (pins or {}).items() if pin.classes}
         self.schema, self.preset, self.snapshots = snapshot.schema, snapshot.preset, [snapshot]
         if snapshot not in _keys:
             # Sibling splits and sidecars shape the schema, and with it what an expression means.
             _keys[snapshot] = (
                 f"{snapshot.fingerprint} {hash(tuple(map(repr, self.schema.values())))}"
             )
-        self.key = _keys[snapshot]
+        moved = [
+            (name, label, number)
+            for name, classes in self.classes.items()
+            for label, number in classes.items()
+            if (self.schema[name].class_names or [])[number : number + 1] != [label] or number < 0
+        ]
+        self.key = key_of(_keys[snapshot], moved) if moved else _keys[snapshot]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self.snapshots[0].columns(layouts, compact).read
@@ -73,6 +88,8 @@ class RenamedTable(Table):
         self._old_names = {new: old for old, new in names.items() if old in table.schema}
         self.key = key_of(table.key, dict(names))
         self.schema, self.preset = rename_features(table.schema, table.preset, names)
+        renamed = ((names.get(name, name), classes) for name, classes in table.classes.items())
+        self.classes = {name: classes for name, classes in renamed if name is not None}
         self.snapshots, self.starts = table.snapshots, table.starts
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
@@ -81,5 +98,6 @@ class RenamedTable(Table):
     def _as_stored(self, layout: Layout) -> Layout:
         if layout.key is None:
             return layout
-        find_feature(self.schema, layout.key)
+        if layout.key not in self.schema:
+            raise RequestError(unknown_name("feature", layout.key, self.schema), "unknown_feature")
         return replace(layout, key=self._old_names.get(layout.key, layout.key))

@@ -1,0 +1,117 @@
+"""Pins: what a request takes from a schema, written into the request.
+
+A fingerprint covers a dataset's records, but sibling splits and sidecars shape its schema too.
+Specs and layouts already say how to read the columns. Pins add the rest: what `len` and
+`bucket_by` count, the numbers of the classes that a filter names, which names are those of
+feature lists, and the features that only a sibling has.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import views
+from .expressions import mentions
+from .schema import Feature, Schema
+from .views import View
+
+Question = dict[str, Any]
+"""A plan, or a view to be counted."""
+
+
+class _Use(NamedTuple):
+    """One use of a feature."""
+
+    chooses: bool = False
+    """Whether it decides which records a view has."""
+    is_measured: bool = False
+    strings: Iterable[str] = ()
+
+
+_Uses = list[tuple[str, _Use]]
+
+
+def pinned(question: Question, schemas: Sequence[Schema]) -> Question:
+    """`schemas` are those of the view's stored datasets, in the order in which it names them."""
+    if "view" not in question:
+        return _pinned_view(question, [], iter(schemas))
+    view, bucket = question["view"], bucket_key(question)
+    keys = [column["key"] for columns in question["layouts"].values() for column in columns]
+    uses = [(key, _Use()) for key in [*keys, bucket] if key is not None]
+    plan = {**question, "view": _pinned_view(view, uses, iter(schemas))}
+    if bucket is not None:
+        stored = zip(schemas, views.stored_names(view, bucket), strict=True)
+        units = {_unit(schema[name]) for schema, name in stored if name in schema}
+        if units & {"bytes", "strings"}:
+            plan["bucket_unit"] = max(units)
+    return plan
+
+
+def unpinned(question: Question) -> Question:
+    bare = {name: value for name, value in question.items() if name not in ("pins", "bucket_unit")}
+    if "view" in bare:
+        bare["view"] = unpinned(bare["view"])
+    if mix := bare.get("mix"):
+        bare["mix"] = {**mix, "sources": [unpinned(source) for source in mix["sources"]]}
+    return bare
+
+
+def bucket_key(plan: Question) -> str | None:
+    """The feature that `bucket_by` measures, under its name in the view."""
+    name: str | None = plan.get("bucket_by")
+    columns = plan["layouts"].get(name)
+    return (columns and columns[0]["key"]) or name
+
+
+def summary(view: View) -> str:
+    """The pins that decide a view's records. States hold it, so it may never change."""
+    facts = []
+    for stored in views.stored_views(view):
+        for name, pin in sorted(stored.get("pins", {}).items()):
+            facts += [f"len({name}) counts {pin['unit']}"] if "unit" in pin else []
+            facts += [f"{name} {n} is {c}" for c, n in sorted(pin.get("classes", {}).items())]
+    return views.shortened(", ".join(facts).encode("ascii", "backslashreplace").decode())
+
+
+def _pinned_view(view: View, uses: _Uses, schemas: Iterator[Schema]) -> View:
+    for op in reversed(view.get("ops", ())):
+        uses = [(views.name_before(op, name), use) for name, use in uses] + _uses_of(op)
+    if mix := view.get("mix"):
+        sources = [{**s, "view": _pinned_view(s["view"], uses, schemas)} for s in mix["sources"]]
+        return {**view, "mix": {**mix, "sources": sources}}
+    schema = next(schemas)
+    pins: dict[str, dict[str, Any]] = {}
+    for name, use in uses:
+        if name in schema:
+            _add(pins.setdefault(name, {}), schema[name], use)
+    pins = {name: pin for name, pin in pins.items() if pin}
+    return {**view, "pins": pins} if pins else view
+
+
+def _uses_of(op: Mapping[str, Any]) -> _Uses:
+    if op["op"] == "rename":
+        return [(old, _Use()) for old in op["names"]]
+    if "by" in op:
+        return [(op["by"], _Use(chooses=True))]
+    names, measured, strings = mentions(op.get("expression") or op.get("among") or "")
+    return [(name, _Use(True, name in measured, strings)) for name in sorted(names)]
+
+
+def _add(pin: dict[str, Any], feature: Feature, use: _Use) -> None:
+    if feature.feature_list:
+        pin["feature_list"] = True
+    if not feature.present:
+        pin.update(absent=True, type=feature.type)
+    if (use.chooses and feature.feature_list) or (use.is_measured and feature.type == "bytes"):
+        pin["unit"] = _unit(feature)
+    classes = feature.class_names or []
+    for name in sorted(use.strings) if classes else ():
+        if classes.count(name) == 1:
+            pin.setdefault("classes", {})[name] = classes.index(name)
+
+
+def _unit(feature: Feature) -> str:
+    if feature.feature_list:
+        return "steps"
+    if feature.type != "bytes":
+        return ""
+    return "bytes" if feature.max_length <= 1 else "strings"

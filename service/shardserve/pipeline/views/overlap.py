@@ -1,0 +1,76 @@
+"""The check that a split's parts share no stored record, where a view holds one more than once."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from shardserve_client.columns import offsets_of
+from shardserve_client.errors import RequestError
+
+from ..memo import Memo
+from .selection import Numbers, Selection
+from .tables import Table
+
+MAX_SCAN = 1 << 26
+"""The most positions that are gone through in a view longer than its stored data."""
+
+_RUN = 1 << 18
+_verdicts: Memo[np.bool_] = Memo(4 << 20)
+
+
+class Piece(NamedTuple):
+    """One source's records before a split, and those of them in one part."""
+
+    table: Table
+    whole: Selection
+    part: Selection
+
+
+def require_disjoint(key: str, pieces: Sequence[Piece], wait: float | None) -> None:
+    """Refuse a part that has a stored record which is also outside it."""
+    if len(pieces) == 1 and not pieces[0].whole.may_repeat:
+        return
+    if _verdicts.get(key, lambda: np.bool_(_overlaps(pieces)), wait):
+        raise RequestError(
+            "This view holds some stored records more than once, and the split would put them in "
+            "several parts. Split first, and then mix or repeat the parts."
+        )
+
+
+def _overlaps(pieces: Sequence[Piece]) -> bool:
+    shards = [_shards(piece.table) for piece in pieces]
+    sizes = {name: size for listed in shards for name, size in listed}
+    if len(sizes) == sum(map(len, shards)) and not any(p.whole.may_repeat for p in pieces):
+        return False
+    if any(piece.whole.count > max(piece.table.records, MAX_SCAN) for piece in pieces):
+        return True
+    firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+    def stored(selections: Iterable[Selection]) -> Iterator[Numbers]:
+        """Runs of records, numbered through the distinct shards of all the sources."""
+        for listed, selection in zip(shards, selections, strict=True):
+            starts = offsets_of(np.array([size for _, size in listed], np.int64))
+            shifts = np.array([firsts[name] for name, _ in listed], np.int64) - starts[:-1]
+            for at in range(0, selection.count, _RUN):
+                records = selection.records(np.arange(at, min(at + _RUN, selection.count)))
+                yield records + shifts[np.searchsorted(starts, records, "right") - 1]
+
+    is_inside = np.zeros(sum(sizes.values()), bool)
+    for run in stored(piece.part for piece in pieces):
+        is_inside[run] = True
+    inside = sum(int(is_inside[run].sum()) for run in stored(piece.whole for piece in pieces))
+    return inside > sum(piece.part.count for piece in pieces)
+
+
+def _shards(table: Table) -> list[tuple[tuple[str, int], int]]:
+    """Each shard's name and records. Its digest names it, as two datasets may share a file."""
+    listed = []
+    for snapshot in table.snapshots:
+        seen: Counter[str] = Counter()
+        for summary in (shard.summary for shard in snapshot.shards if shard.summary.records):
+            seen[summary.digest] += 1
+            listed.append(((summary.digest, seen[summary.digest]), summary.records))
+    return listed
