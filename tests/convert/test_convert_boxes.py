@@ -107,6 +107,7 @@ def test_a_bad_box_or_image_names_its_place(tf, tmp_path, layout, box, image):
     ("text", "message"),
     [
         (HEADER + "a.jpg,40,60,cat,1,1,2,2", "not 40 wide and 60 high"),
+        (HEADER + "a.jpg,99,40,cat,1,1,2,2\na.jpg,60,40,cat,1,1,2,2", "another size"),
         (HEADER + "a.jpg,60,40,cat,5,1,2,2", "inside out"),
         (HEADER + "a.jpg,60,40,cat,1,1,2,", "line 2 (a.jpg): '' is not a number"),
         (HEADER + "a.jpg,60,40,cat,0.1,0.1,0.5,0.5", "must be in pixels"),
@@ -117,6 +118,17 @@ def test_a_bad_table_says_why(tmp_path, text, message):
     command, _ = make(table, tmp_path)
     command[2].write_text(text)
     assert message in fail(*command)
+
+
+def test_numbered_classes_keep_their_ids(tmp_path):
+    boxes = {"a.jpg": [("10", 1, 1, 2, 2), ("7.0", 1, 1, 2, 2)]}
+    succeed(*make(table, tmp_path, boxes)[0])
+    assert shardserve.open(tmp_path / "out")[0]["image/object/class/label"].tolist() == [10, 7]
+
+
+def test_a_source_may_have_no_objects_at_all(tmp_path):
+    succeed(*make(coco, tmp_path, {"a.jpg": []})[0])
+    assert len(shardserve.open(tmp_path / "out")[0]["image/object/bbox/xmin"]) == 0
 
 
 def test_root_classes_and_a_users_own_label_map(tf, tmp_path):

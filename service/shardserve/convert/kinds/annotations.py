@@ -140,7 +140,11 @@ def read_table(path: Path, encoding: str | None, reading: Reading) -> list[Annot
         place, name = table.file.place(row.line), cells["filename"]
         image = images.setdefault(name, Annotated(place, path, name, 0, 0))
         try:
-            image.width, image.height = (_number(cells.get(s) or 0) for s in ("width", "height"))
+            width, height = (_number(cells.get(side) or 0) for side in ("width", "height"))
+            if width or height:
+                if (image.width, image.height) not in ((0, 0), (width, height)):
+                    raise ValueError("an earlier row gives the image another size")
+                image.width, image.height = width, height
             if cells["class"] or any(cells[corner] for corner in CORNERS):
                 corners = [_number(cells[corner]) for corner in CORNERS]
                 if not cells["class"]:

@@ -79,8 +79,8 @@ def _class_names(
     if categories and given:
         raise RequestError("COCO's categories have ids of their own, so leave out --classes.")
     if not categories:
-        if not given and all(re.fullmatch(r"[0-9]{1,9}", name) for name in used):
-            categories = [(int(name), name) for name in used]
+        if not given and all(re.fullmatch(r"[0-9]{1,9}(\.0+)?", name) for name in used):
+            categories = [(int(float(name)), name) for name in used]
         else:
             categories = list(enumerate(given or sorted(used), 1))
     names: dict[int, str] = {}
