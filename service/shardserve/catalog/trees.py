@@ -1,6 +1,7 @@
 """What discovery asks of a file system, answered from the disk or from a bucket's listings."""
 
 import contextlib
+import errno
 import fnmatch
 import glob
 import os
@@ -68,8 +69,7 @@ class Tree:
 
     def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
         def note(error: OSError) -> None:
-            message = f"Cannot list {error.filename}: {error.strerror}."
-            unlisted[Path(error.filename)] = DataError(message, "unreadable")
+            unlisted[Path(error.filename)] = _unreadable(error.filename, error.strerror)
 
         for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
             yield Path(folder), subfolders, names
@@ -83,12 +83,18 @@ class Tree:
             if glob.has_magic(str(part)):
                 above = part if part.name == "**" else part.parent
                 for folder in filter(self.is_dir, matches(above)):
-                    if glob.has_magic(part.name) or not os.access(folder, os.X_OK):
+                    if not os.access(folder, os.X_OK):
+                        unlisted[folder] = _unreadable(folder, os.strerror(errno.EACCES))
+                    elif glob.has_magic(part.name):
                         next(self.walk(folder, unlisted), None)
         return matches(pattern)
 
     def map(self, work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
         return [work(path) for path in paths]
+
+
+def _unreadable(folder: Path, reason: str | None) -> DataError:
+    return DataError(f"Cannot list {folder}: {reason}.", "unreadable")
 
 
 DISK = Tree()
