@@ -12,7 +12,7 @@ import shardserve
 import shardserve_client as ss
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.grouping import group_files
-from support import ids, run_here, write_file, write_shard
+from support import Server, ids, run_here, write_file, write_shard
 
 
 def lay_out(root, files):
@@ -159,7 +159,7 @@ def with_locked_folder(tmp_path, monkeypatch):
     return root
 
 
-@pytest.mark.parametrize("tail", ["", "*/*.tfrecord", "**/*.tfrecord"])
+@pytest.mark.parametrize("tail", ["", "*", "*/*.tfrecord", "**/*.tfrecord"])
 def test_an_unreadable_subfolder_fails_only_itself(with_locked_folder, tail):
     path = with_locked_folder / tail
     for name in (None, "open"):
@@ -183,3 +183,29 @@ def test_count_goes_on_past_an_unreadable_subfolder(with_locked_folder):
     result = run_here("count", with_locked_folder)
     assert (result.returncode, result.stdout) == (1, "1\td.open\n")
     assert "Error: d.locked: Cannot list" in result.stderr
+
+
+def test_files_with_no_feature_in_common(tmp_path):
+    write_shard(tmp_path / "ids.tfrecord", [{"id": 0}])
+    write_shard(tmp_path / "labels.tfrecord", [{"label": 1}])
+    with pytest.warns(UserWarning, match="ids.tfrecord and labels.tfrecord have no feature in"):
+        shardserve.open(tmp_path)
+
+
+def test_former_names_hold_in_requests_tables_and_scopes(tmp_path):
+    root = lay_out(tmp_path / "d", "train@1 holdout@1")
+    scopes = {"bare": "d", "dotted": "d.*", "all": "d*", "exact": "d.holdout"}
+    config = "".join(f'[[tokens]]\ntoken = "{t}"\ndatasets = ["{p}"]\n' for t, p in scopes.items())
+    config += '[datasets.d.features]\nid = { spec = "Fixed", dtype = "int16" }'
+    with Server(root, "--config", write_file(tmp_path / "c.toml", config.encode())) as server:
+        for token in ("bare", "all", "exact"):
+            with ss.Client(server.url, token=token) as client:
+                for name in ("d", "d.holdout"):
+                    (batch,) = client.dataset(name).batches(1)
+                    assert (batch["id"].tolist(), batch["id"].dtype) == ([1], "int16")
+        for token, name in [("dotted", "d"), ("dotted", "d.holdout"), ("bare", "d.train")]:
+            with ss.Client(server.url, token=token) as client, pytest.raises(ss.NotFoundError):
+                client.dataset(name)
+        listing = server.http.get("/v1/datasets", headers={"Authorization": "Bearer dotted"})
+        assert [dataset["name"] for dataset in listing.json()["datasets"]] == ["d.train"]
+        assert "To grant it, list d.holdout itself" in server.log

@@ -45,6 +45,7 @@ def test_no_route_names_a_dataset_outside_the_scope(tmp_path):
         everything, own = listed(ADMIN), listed(NARROW)
         (gone,) = [name for name in own if "gone" in name]
         shutil.rmtree(tmp_path / "all" / "gone")
+        write_shard(tmp_path / "all" / "secret" / "1.tfrecord", numbered(1))  # Retires a snapshot.
         server.process.send_signal(signal.SIGHUP)
         wait_until(lambda: gone not in listed(ADMIN))
 

@@ -145,7 +145,7 @@ def test_a_follower_sees_progress_reloads_and_expiry(pair, folder, monkeypatch):
     assert follower.snapshot("d").records == 7 and follower.snapshot("d", old.fingerprint) is old
 
     # The follower's reads keep the parent from dropping the snapshot.
-    (original,) = catalog.retired.snapshots.values()
+    (original,) = catalog.retired.snapshots
     original.reader.last_read -= 2 * retired.KEPT_SECONDS
     with follower.following():
         catalog.expire()

@@ -5,7 +5,6 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
@@ -39,10 +38,6 @@ class Grant:
         # Derived, so that every replica knows the cookie, and no browser stores the token.
         cookie = hmac.new(token.encode(), b"shardserve session 1", "sha256").hexdigest()
         return cls(patterns, _digest(token), cookie)
-
-    def allows(self, dataset: str) -> bool:
-        patterns = ["*"] if self.patterns is None else self.patterns
-        return any(dataset == pattern or fnmatchcase(dataset, pattern) for pattern in patterns)
 
 
 def _digest(secret: str) -> bytes:

@@ -24,7 +24,7 @@ from .entries import Entry, Status
 from .files import Skipped
 from .indexer import Shard
 from .repairs import Repairs
-from .retired import Retired
+from .retired import Patterns, Retired
 from .settling import Settler
 from .snapshot import Snapshot
 
@@ -61,22 +61,35 @@ class BaseCatalog:
     def close(self) -> None:
         self._cancelled.set()
 
-    def entry(self, name: str) -> Entry:
-        if name not in self.entries:
-            raise NotFoundError(unknown_name("dataset", name, self.entries), "unknown_dataset")
-        return self.entries[name]
+    def within(self, patterns: Patterns) -> dict[str, Entry]:
+        return {n: entry for n, entry in self.entries.items() if entry.found.is_in_scope(patterns)}
 
-    def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
-        current = self.entries.get(name)
+    def find(self, name: str, patterns: Patterns = None) -> Entry | None:
+        """The dataset that has this name, or had it in an earlier release."""
+        entries = self.entries
+        renamed = (entry for entry in entries.values() if name in entry.found.former_names)
+        entry = entries.get(name) or next(renamed, None)
+        return entry if entry and entry.found.is_in_scope(patterns) else None
+
+    def entry(self, name: str, patterns: Patterns = None) -> Entry:
+        if (entry := self.find(name, patterns)) is None:
+            message = unknown_name("dataset", name, self.within(patterns))
+            raise NotFoundError(message, "unknown_dataset")
+        return entry
+
+    def snapshot(
+        self, name: str, fingerprint: str | None = None, patterns: Patterns = None
+    ) -> Snapshot:
+        current = self.find(name, patterns)
         outcome = current.outcome if current else None
         if fingerprint and not (
             isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
         ):
-            if retired := self.retired.find(name, fingerprint):
+            if retired := self.retired.find(name, fingerprint, patterns):
                 return retired
             if self.is_reloading:  # Another replica may have finished first.
                 raise UnavailableError(f"{name!r} is being reloaded.", "reloading")
-        entry = self.entry(name)
+        entry = self.entry(name, patterns)
         outcome = entry.outcome
         if outcome is None:
             raise UnavailableError(
@@ -102,8 +115,10 @@ class Catalog(BaseCatalog):
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
         if not any(found.failure for found in discovery.datasets):
+            former = {name for found in discovery.datasets for name in found.formerly_in}
             for name in settings.datasets:
-                self.entry(name)
+                if name not in former:
+                    self.entry(name)
         self.on_settled: Callable[[Entry], None] = lambda entry: None
         self.generation = ctypes.c_uint64()
         """The number of changes so far. A server with workers puts it in shared memory."""
@@ -169,7 +184,7 @@ class Catalog(BaseCatalog):
             with self.changing():
                 for name in changed:
                     if name in old and isinstance(outcome := old[name].outcome, Snapshot):
-                        self.retired.add(outcome)
+                        self.retired.add(outcome, old[name].found)
                 self.entries = {name: entries[name] for name in natsorted(entries)}
                 self.skipped = discovery.skipped
             return changed

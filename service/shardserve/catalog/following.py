@@ -47,7 +47,8 @@ class _State:
     generation: int
     entries: list[tuple[Key, Key, int]]
     """Of each dataset: its files, its outcome, and the bytes indexed."""
-    retired: list[Key]
+    retired: list[tuple[Key, Key]]
+    """Each snapshot, and its files."""
     skipped: Key
     is_reloading: bool
     keys: set[Key]
@@ -88,7 +89,7 @@ def _state(catalog: Catalog, held: dict[Key, Any]) -> _State:
             (key_of(entry.found), key_of(entry.outcome), round(entry.progress * entry.size))
             for entry in catalog.entries.values()
         ]
-        retired = list(map(key_of, catalog.retired.snapshots.values()))
+        retired = [(key_of(s), key_of(found)) for s, found in catalog.retired.snapshots.items()]
         generation, skipped = catalog.generation.value, key_of(catalog.skipped)
         return _State(generation, entries, retired, skipped, catalog.is_reloading, keys, parts)
 
@@ -143,7 +144,7 @@ class Follower(BaseCatalog):
         new = {key: self._opened(key, part) for key, part in state.parts.items()}
         parts = self._parts = {k: p for k, p in (self._parts | new).items() if k in state.keys}
         entries = [Entry(parts[found], parts[out], {0: done}) for found, out, done in state.entries]
-        retired = {(parts[key].name, parts[key].fingerprint): parts[key] for key in state.retired}
+        retired = {parts[snapshot]: parts[found] for snapshot, found in state.retired}
         # In this order, a request in progress finds its snapshot in one place or the other.
         self.retired.snapshots = self.retired.snapshots | retired
         self.entries = {entry.name: entry for entry in entries}

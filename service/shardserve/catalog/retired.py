@@ -1,8 +1,9 @@
 """Snapshots that a reload has replaced, kept for the streams that are pinned to them."""
 
-import threading
 import time
+from collections.abc import Sequence
 
+from .discovery import Found
 from .snapshot import Snapshot
 
 KEPT_SECONDS = 3600
@@ -12,30 +13,37 @@ _IDLE_SECONDS = 300
 _MAX_IDLE = 8
 """Of one dataset. Each holds maps of all its shards, and a process may have only so many."""
 
+Patterns = Sequence[str] | None
+"""The scope of a token. None is every dataset."""
+
 
 class Retired:
+    """The retired snapshots of a catalog, whose lock guards `add` and `drop`."""
+
     def __init__(self) -> None:
-        self.snapshots: dict[tuple[str, str], Snapshot] = {}
-        """Replaced whole at each change, so that reading it needs no lock."""
-        self._lock = threading.Lock()
+        self.snapshots: dict[Snapshot, Found] = {}
+        """With the files of each, oldest first. Replaced whole, so that reading needs no lock."""
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot, found: Found) -> None:
         snapshot.reader.last_read = time.monotonic()
-        with self._lock:
-            self.snapshots = {**self.snapshots, (snapshot.name, snapshot.fingerprint): snapshot}
+        key = snapshot.name, snapshot.fingerprint
+        others = {s: f for s, f in self.snapshots.items() if (s.name, s.fingerprint) != key}
+        self.snapshots = {**others, snapshot: found}
 
-    def find(self, name: str, fingerprint: str) -> Snapshot | None:
-        if snapshot := self.snapshots.get((name, fingerprint)):
-            snapshot.reader.last_read = time.monotonic()
-        return snapshot
+    def find(self, name: str, fingerprint: str, patterns: Patterns) -> Snapshot | None:
+        for snapshot, found in reversed(self.snapshots.items()):
+            is_named = name == found.name or name in found.former_names
+            if snapshot.fingerprint == fingerprint and is_named and found.is_in_scope(patterns):
+                snapshot.reader.last_read = time.monotonic()
+                return snapshot
+        return None
 
     def drop(self, snapshot: Snapshot) -> None:
-        with self._lock:
-            self.snapshots = {key: s for key, s in self.snapshots.items() if s is not snapshot}
+        self.snapshots = {s: found for s, found in self.snapshots.items() if s is not snapshot}
 
     def expired(self) -> list[Snapshot]:
         now, idle_names, expired = time.monotonic(), [], []
-        for snapshot in sorted(self.snapshots.values(), key=lambda s: -s.reader.last_read):
+        for snapshot in sorted(self.snapshots, key=lambda s: -s.reader.last_read):
             if (idle := now - snapshot.reader.last_read) >= min(_IDLE_SECONDS, KEPT_SECONDS):
                 idle_names.append(snapshot.name)
                 if idle >= KEPT_SECONDS or idle_names.count(snapshot.name) > _MAX_IDLE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from shardserve.formats.example import VALUE_TYPES
 from shardserve.formats.tally import NO_RANGE, FeatureTally, Range, Tally, widen
@@ -13,6 +14,7 @@ from .indexer import Shard
 StoredKey = tuple[bytes, bool]
 """A feature's key as stored, and whether it is among the feature lists."""
 
+_COMPARED_SHARDS = 16
 _KIND_NAMES = {
     "example": "Examples",
     "sequence_example": "SequenceExamples",
@@ -27,11 +29,14 @@ class Contents:
     shards: list[Shard] = field(default_factory=list)
     tallies: dict[RecordKind | None, Tally] = field(default_factory=dict)
     first_of_kind: dict[RecordKind | None, str] = field(default_factory=dict)
+    first_with_keys: dict[frozenset[StoredKey], str] = field(default_factory=dict)
 
     def add(self, shard: Shard, tally: Tally) -> None:
         self.shards.append(shard)
         self.tallies.setdefault(tally.kind, Tally()).merge(tally)
         self.first_of_kind.setdefault(tally.kind, shard.file.label)
+        if tally.features and len(self.first_with_keys) < _COMPARED_SHARDS:
+            self.first_with_keys.setdefault(frozenset(tally.features), shard.file.label)
 
     @property
     def records(self) -> int:
@@ -78,10 +83,19 @@ def infer_schema(
         # Splits may disagree on a type, and each must still be able to read its own values.
         features.append(replace(feature, type=_type_of(mine)) if any(mine.filled) else feature)
         warnings += _warnings(name, tally, mine)
+    warnings += _unrelated(own)
     if shared.keys_overflowed:
         warnings.append(f"The schema holds only {len(keys):,} of the records' keys.")
     features.sort(key=lambda feature: feature.name)
     return Schema(kind, features, shared.keys_overflowed), keys, warnings
+
+
+def _unrelated(contents: Contents) -> list[str]:
+    """A warning if two shards, such as one of images and one of labels, share no feature."""
+    for (keys, one), (others, other) in combinations(contents.first_with_keys.items(), 2):
+        if keys.isdisjoint(others):
+            return [f"{one} and {other} have no feature in common, but are one dataset."]
+    return []
 
 
 def _merged(datasets: Iterable[Contents]) -> Tally:

@@ -11,6 +11,7 @@ from functools import partial
 from shardserve.formats.tally import Tally
 from shardserve.settings import Settings
 from shardserve_client.errors import ShardserveError
+from shardserve_client.specs import Spec
 
 from .builder import Cancelled
 from .cache import Cache
@@ -87,7 +88,9 @@ class Settler:
             return contents
         skips = self.settings.on_damage == "skip"
         try:
-            preset, repair = self.settings.preset(entry.name), partial(self.repair, entry)
+            presets = map(self.settings.preset, (entry.name, *entry.found.formerly_in))
+            preset: dict[str, Spec] = next(filter(None, presets), {})
+            repair = partial(self.repair, entry)
             return take_snapshot(entry.found, contents, siblings, preset, skips, repair, self.cache)
         except Exception as error:
             return _as_failure(entry, error)

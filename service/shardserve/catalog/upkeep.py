@@ -48,7 +48,7 @@ def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
         catalog.expire()
         if leased != (state := (catalog.entries, catalog.retired.snapshots)):
             files = [file for entry in state[0].values() for file in entry.found.shards]
-            files += [shard.file for snapshot in state[1].values() for shard in snapshot.shards]
+            files += [shard.file for snapshot in state[1] for shard in snapshot.shards]
             with contextlib.suppress(ShardserveError):  # A full disk must not end the reloads.
                 lease.hold(file.path for file in files)
                 leased = state

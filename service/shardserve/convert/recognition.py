@@ -12,7 +12,7 @@ from natsort import natsorted
 from shardserve.catalog import naming
 from shardserve.catalog.files import walk
 from shardserve.formats.sniff import sniff
-from shardserve_client.errors import RequestError
+from shardserve_client.errors import DataError, RequestError
 
 from .kinds.media import class_folders
 from .options import KINDS, Media, Options
@@ -74,11 +74,17 @@ def _files(path: str) -> Iterator[tuple[Path, bool]]:
     """Each, and whether it was named rather than found in a folder."""
     given = Path(path).expanduser()
     matches = [str(given)] if given.exists() else glob.iglob(str(given), recursive=True)  # noqa: PTH207
+    unlisted = []
     for match in map(Path, matches if path else ()):
         if not match.is_dir():
             yield match, True
-        for _, files in walk(match, []) if match.is_dir() else ():
-            yield from ((file, False) for file in files if not file.name.startswith((".", "~$")))
+        try:
+            for _, files in walk(match, []) if match.is_dir() else ():
+                yield from ((f, False) for f in files if not f.name.startswith((".", "~$")))
+        except DataError as error:  # No error if a later match has shards.
+            unlisted.append(error)
+    if unlisted:
+        raise unlisted[0]
 
 
 def _is_shard(path: Path) -> bool:
