@@ -2,9 +2,12 @@
 
 import json
 import pickle
+import warnings
 from itertools import islice
 
+import numpy as np
 import pytest
+from training_support import our_threads
 
 import shardserve_client as ss
 
@@ -53,3 +56,149 @@ def test_every_state_resumes_the_unbroken_run(data, last, options):
         loader.load_state_dict(json.loads(state))
         rest = [batch for _ in range(loader.epoch, 2) for batch in ids(loader)]
         assert rest == [batch for batch, _ in steps[step + 1 :]]
+
+
+def test_a_look_is_free_and_a_pass_left_early_ends_its_epoch(data):
+    loader = make(data)
+    look = next(iter(loader))
+    assert ids(islice(loader, 3)) == expected(data, 0)[:3]
+    assert loader.state_dict()["position"] == 24
+    assert ids(loader) == expected(data, 1)
+    loader.load_state_dict(look.state)
+    next(iter(loader))
+    assert ids(loader) == expected(data, 0)[1:]
+    with pytest.warns(UserWarning, match="same batch every time"):
+        assert len({str(ids([next(iter(loader))])) for _ in range(6)}) == 1
+
+
+def test_set_epoch_keeps_a_loaded_state(data):
+    loader, passes = make(data), []
+    loader.load_state_dict(list(data.batches(8, epoch=1))[2].state)
+    for epoch in (0, 1, 2, 0, 0):
+        loader.set_epoch(epoch)
+        passes.append(ids(loader))
+    assert passes == [[], expected(data, 1)[3:], *(expected(data, e) for e in (2, 0, 0))]
+
+
+def test_a_failed_pass_goes_on_from_where_it_failed(data):
+    wanted, faults = expected(data, 0), [OSError("once")]
+
+    def transform(batch):
+        if batch["id"].tolist() == wanted[4] and faults:
+            raise faults.pop()
+        return batch
+
+    loader, given = make(data, transform=transform, workers=3), []
+    with pytest.raises(OSError, match="once"):
+        for batch in loader:
+            given.append(batch)
+    assert ids(given) == wanted[:4]
+    assert ids(loader) == wanted[4:]
+
+
+def test_the_rank_is_found_when_a_pass_starts(data, monkeypatch):
+    loader = pickle.loads(pickle.dumps(make(data)))
+    assert len(loader) == 13
+    monkeypatch.setenv("SLURM_PROCID", "2")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    batches = list(loader)
+    assert len(loader) == 4
+    assert ids(batches) == expected(data, 0, rank=2, world_size=4)
+    assert ids(make(data, rank=0, world_size=1)) == expected(data, 0, rank=0)
+    with pytest.raises(ss.RequestError, match="pass world_size="):
+        make(data, rank=2)
+
+
+def test_ragged_features_are_jagged_tensors(data):
+    import torch
+
+    features = ["tokens", "user", "note"]
+    batch, plain = next(iter(make(data, features))), next(data.batches(8, features))
+    tokens = batch["tokens"]
+    assert tokens.layout == torch.jagged
+    assert tokens[0].tolist() == plain["tokens"][0].tolist()
+    assert tokens.to_padded_tensor(0).tolist() == plain["tokens"].to_dense().tolist()
+    assert batch["user"].tolist() == plain["user"].tolist()
+    assert batch["note"].tolist() == plain["note"].tolist()
+
+
+def test_rows_that_are_all_empty(data):
+    def empty(batch):
+        return {"boxes": ss.Ragged(np.zeros((0, 4), np.float32), [0] * 9)}
+
+    boxes = next(iter(make(data, transform=empty)))["boxes"]
+    assert [row.shape for row in boxes.unbind()] == [(0, 4)] * 8
+    assert boxes[0].shape == (0, 4)
+
+
+def test_extras_survive_a_rebuilt_batch(data):
+    extras = ["mask", "indices", "lengths", "epoch", "state"]
+    loader = make(data, {"tokens": ss.Padded()}, extras=extras, last="pad")
+    *_, batch = loader
+    rebuilt = type(batch)(batch.items())
+    assert rebuilt["mask"].tolist() == [True] * 5 + [False] * 3
+    assert (rebuilt["epoch"], rebuilt["state"]) == (0, loader.state_dict())
+    moved = rebuilt.to("meta")
+    assert moved["indices"].is_meta and moved["lengths"]["tokens"].is_meta
+    with pytest.raises(AttributeError, match=r"Read batch\['mask'\]"):
+        _ = moved.mask
+    assert list(next(iter(make(data, extras=[])))) == ["id"]
+
+
+def test_batches_arrive_on_the_device(data):
+    import torch
+
+    loader = make(data, ["x", "tokens"], device="meta", pin_memory=not torch.cuda.is_available())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches = list(loader)
+    assert any("no effect" in str(w.message) for w in caught) != torch.cuda.is_available()
+    assert len(batches) == 13 and loader.epoch == 1
+    for batch in batches:
+        assert batch["x"].is_meta and batch["tokens"].is_meta and batch["mask"].is_meta
+        assert batch["mask"] is batch.mask
+
+
+def test_batches_reach_a_gpu_intact(data):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("There is no GPU.")
+    features = ["x", "tokens"]
+    pinned = make(data, features, pin_memory=True)
+    moved = make(data, features, pin_memory=True, device="cuda")
+    for host, device in zip(pinned, moved, strict=True):
+        assert host["x"].is_pinned() and device["x"].is_cuda
+        assert torch.equal(device["x"].cpu(), host["x"])
+        assert torch.equal(device["tokens"].values().cpu(), host["tokens"].values())
+
+
+def test_a_dropped_pass_stops_reading(data):
+    before = our_threads()
+    for _ in make(data, batch_size=1, prefetch_bytes=0):
+        assert "shardserve-prefetch" in our_threads()
+        break
+    assert our_threads().count("shardserve-prefetch") <= before.count("shardserve-prefetch")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 3}, "each pass over it is the next epoch"),
+        ({"extras": ["masks"]}, "Each extra must be"),
+        ({"features": {"mask": ss.Fixed(key="id")}}, "A feature is called 'mask'"),
+        ({"rank": 2, "world_size": 2}, "rank must be"),
+        ({"transform": 3}, "function of a batch"),
+        ({"last": "all"}, "last must be"),
+    ],
+)
+def test_bad_options_are_refused_at_once(data, options, message):
+    with pytest.raises(ss.RequestError, match=message):
+        make(data, **options)
+
+
+def test_a_state_of_another_order_is_refused_and_the_place_kept(data):
+    loader = make(data, epoch=2)
+    with pytest.raises(ss.MismatchError, match="seed"):
+        loader.load_state_dict(make(data, seed=1).state_dict())
+    assert ids(loader) == expected(data, 2)

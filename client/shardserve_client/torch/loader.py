@@ -1,7 +1,7 @@
 """The loader: a sized iterable of batches that keeps its own epoch and position."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from ..batch import Batch
 from ..dataset import Dataset
 from ..errors import RequestError
 from ..ranks import detect
+from ..state import resume_plan
 from ..stream import Stream
+from . import lightning
 from .batch import TorchBatch, as_jagged_tensors
 from .transfer import Transfer
 
@@ -63,7 +65,9 @@ class Loader:
         self._length: tuple[object, int] | None = None
         self._looks = 0
         # Bad options are reported here. The rank may not be known until a pass starts.
-        stream = self._open(self._first_epoch, rank=0)
+        stream = self._open(self._first_epoch, **{"rank": 0} if options["rank"] == "auto" else {})
+        for extra in self._extras:
+            _require_unused(extra, stream._plan["features"] if transform is None else ())
         self._beginning = stream.state_dict()
         if transform is not None:
             stream.map(transform)
@@ -74,6 +78,11 @@ class Loader:
         """The epoch of the next batch. It goes up as an epoch's last batch is handed over."""
         return int(self._state["epoch"])
 
+    @property
+    def batch_sampler(self) -> Any:
+        """For Lightning, which tells it when a pass begins."""
+        return lightning.BatchSampler(self)
+
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
         epoch = self._next_start()["epoch"] if self._options.get("pack") else self._first_epoch
@@ -83,6 +92,7 @@ class Loader:
         return self._length[1]
 
     def __iter__(self) -> Iterator[TorchBatch]:
+        lightning.align_epochs()
         return self._read()
 
     def set_epoch(self, epoch: int) -> None:
@@ -102,9 +112,16 @@ class Loader:
         stream = self._open(0, epochs=None, rank=0)
         stream.load_state_dict(state)
         self._move(stream.state_dict(), is_loaded=True)
+        lightning.align_batches(self)
 
     def _open(self, epoch: int, **changes: Any) -> Stream:
         return self._dataset.batches(**{**self._options, "epoch": epoch, **changes})
+
+    def _steps_left(self) -> int:
+        stream = self._open(self.epoch)
+        stream.load_state_dict(self._state)
+        plan = resume_plan(stream._plan, stream._bookmark)
+        return stream._source.count(plan) if plan else 0
 
     def _start_of(self, epoch: int) -> dict[str, Any]:
         return {**self._beginning, "epoch": epoch}
@@ -184,15 +201,19 @@ def _convert(extras: Sequence[str], batch: Any) -> TorchBatch:
         raise RequestError("transform must return a dict, so that the mask is kept.")
     converted: TorchBatch = convert_batch(batch, as_jagged_tensors, TorchBatch)
     for extra in extras:
-        if extra in converted:
-            raise RequestError(
-                f"A feature is called {extra!r}, as is one of the loader's extras. Give it another "
-                f"name in features, or pass extras=[] and read batch.{extra}."
-            )
+        _require_unused(extra, converted)
         if (value := getattr(converted, extra)) is None:
             raise RequestError(f"This dataset's batches have no {extra!r}; take it out of extras.")
         converted[extra] = value
     return converted
+
+
+def _require_unused(extra: str, names: Container[str]) -> None:
+    if extra in names:
+        raise RequestError(
+            f"A feature is called {extra!r}, as is one of the loader's extras. Give it another "
+            f"name with dataset.rename, or pass extras=[] and read batch.{extra}."
+        )
 
 
 def _processes() -> int:

@@ -40,13 +40,6 @@ class Transfer:
 
     def receive(self, batch: TorchBatch) -> None:
         """Keep the allocator from reusing the batch's memory while the caller's kernels read it."""
-        if self._copies is None:
-            return
-        stream = torch.cuda.current_stream(self._device)
-
-        def record(tensor: Any) -> Any:
-            for part in (tensor.values(), tensor.offsets()) if tensor.is_nested else (tensor,):
-                part.record_stream(stream)
-            return tensor
-
-        batch._apply(record)
+        if self._copies is not None:
+            stream = torch.cuda.current_stream(self._device)
+            batch._apply(lambda tensor: tensor.record_stream(stream))
