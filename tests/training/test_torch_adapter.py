@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from itertools import islice
 from pathlib import Path
 
@@ -145,3 +146,45 @@ def test_a_killed_ddp_job_resumes_to_the_same_weights(training_server, tmp_path)
     assert [rank["steps"] for rank in unbroken + resumed] == [48, 48, 27, 27]
     assert all(rank["weights"] == unbroken[0]["weights"] for rank in unbroken + resumed)
     assert resumed[0]["counts"] == [1] * 961
+
+
+@pytest.mark.parametrize("last", ["short", "drop", "wrap"])
+def test_a_shuffled_epoch_that_is_read_twice_is_warned_of(local, last):
+    data, loader = make(local[0], last=last)
+    unshuffled = make(local[0], last=last, shuffle=False)[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for epoch in range(2):
+            data.set_epoch(epoch)
+            next(iter(loader))
+            assert len(list(islice(loader, len(loader)))) == len(list(unshuffled))
+    with pytest.warns(UserWarning, match="has given epoch 1 twice"):
+        list(islice(loader, len(loader)))
+
+
+def test_a_rebuilt_batch_can_be_moved(local):
+    from accelerate.utils import send_to_device
+    from lightning.pytorch.plugins import HalfPrecision
+
+    batch = HalfPrecision("bf16-true").convert_input(next(iter(make(local[0])[1])))
+    assert send_to_device(batch, "meta")["x"].is_meta
+    assert not hasattr(batch, "mask")
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint16", "float32", "bool"])
+def test_a_ragged_tensor_gives_rows_and_padding_as_a_ragged_does(local, dtype):
+    inner = ss.Ragged(np.arange(12).reshape(6, 2).astype(dtype), [0, 2, 2, 3, 6])
+    nested = ss.Ragged(inner, [0, 1, 1, 4])
+    data, _ = make(local[0], transform=lambda batch: {"inner": inner, "nested": nested})
+    batch = next(iter(data))
+    assert [row.tolist() for row in batch["inner"].unbind()] == inner.tolist()
+    assert [
+        [x.tolist() for x in row.unbind()] for row in batch["nested"].unbind()
+    ] == nested.tolist()
+    assert batch["inner"].to_dense(1, 5).tolist() == inner.to_dense(1, 5).tolist()
+    assert batch["nested"].to_dense().tolist() == nested.to_dense().tolist()
+    with pytest.raises(ss.RequestError, match="length"):
+        batch["inner"].to_dense(length=2)
+    if dtype != "float32":
+        with pytest.raises(ss.RequestError, match="cannot be held"):
+            batch["inner"].to_dense(0.5)

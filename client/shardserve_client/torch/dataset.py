@@ -1,6 +1,7 @@
 """A dataset that a DataLoader reads."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..schedule import MAX_EVERY
 from ..state import Bookmark, to_state
 from ..stream import Stream
 from .batch import TorchBatch, as_tensors
+from .callers import find_caller
 from .shared import Shared
 
 
@@ -42,7 +44,9 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._shared.set_epoch(whole_number("epoch", self._options.pop("epoch", 0)))
         self._reached: Bookmark | None = None
         self._own_start: Bookmark | None = None
-        self._open()  # Bad options are reported here, not from inside a worker.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This job has")  # It may yet join a process group.
+            self._open()  # Bad options are reported here, not from inside a worker.
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is not in the process group.
@@ -53,6 +57,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[TorchBatch]:
         stream, worker = self._open(), torch.utils.data.get_worker_info()
+        self._refuse_second_sharding()
         turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         whole_number("num_workers", workers, 1, MAX_EVERY)
         finish = self._shared.begin(turn, workers, stream._schedule.end_epoch)
@@ -64,6 +69,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. One that a loaded state is past gives nothing."""
+        self._refuse_second_sharding()
         self._shared.set_epoch(whole_number("epoch", epoch))
         self._reached = None
 
@@ -106,19 +112,51 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._dataset.batches(epoch=self._shared.epoch, **options)
 
     def _read(self, stream: Stream, finish: Callable[[], None]) -> Iterator[TorchBatch]:
-        end = stream._schedule.end_epoch
+        first, end = self._shared.epoch, stream._schedule.end_epoch
+        is_whole = stream._bookmark[:2] == (first, 0)
         with stream:
             for batch in stream:
                 if not isinstance(batch, Batch):
                     raise RequestError("transform must return a dict, so that the mask is kept.")
                 converted = convert_batch(batch, as_tensors, TorchBatch)
                 self._reached = stream._bookmark
+                if is_whole and _is_at_end(stream):
+                    self._note_whole_pass(first)  # Lightning does not ask for another batch.
                 if end is not None and self._reached.epoch >= end:
                     # However far a wrapped step ran on, the next pass begins its epoch afresh.
                     self._reached = Bookmark(end)
                     converted.state = to_state(stream._identity, self._reached)
                 yield converted
         finish()
+
+    def _note_whole_pass(self, epoch: int) -> None:
+        if self._shared.whole_epoch == epoch and self._options.get("shuffle", True):
+            warnings.warn(
+                f"TorchDataset has given epoch {epoch} twice, in the same order and with the same "
+                "augmentations. Call set_epoch before each pass, or use Loader, which moves on by "
+                "itself. For evaluation, pass shuffle=False.",
+                stacklevel=3,
+            )
+        self._shared.whole_epoch = epoch
+
+    def _refuse_second_sharding(self) -> None:
+        """Accelerate, and so Hugging Face's Trainer, shards an iterable dataset by itself."""
+        caller = find_caller("accelerate.data_loader")
+        if type(caller).__name__ not in ("IterableDatasetShard", "DataLoaderDispatcher"):
+            return
+        processes = getattr(caller, "state", caller).num_processes
+        if processes > 1 and (size := self._open()._schedule.world_size) > 1:
+            raise RequestError(
+                f"Accelerate is sharding a TorchDataset that is already one of {size} shards, "
+                "which would drop records from every epoch. Use Loader, which Accelerate leaves as "
+                "it is, or shardserve_client.huggingface.Trainer."
+            )
+
+
+def _is_at_end(stream: Stream) -> bool:
+    schedule, (epoch, position) = stream._schedule, stream._bookmark[:2]
+    is_tail = schedule.last == "drop" and schedule.records - position < schedule.stride
+    return schedule.end_epoch is not None and epoch + is_tail >= schedule.end_epoch
 
 
 def _joined_world() -> tuple[int, int] | None:

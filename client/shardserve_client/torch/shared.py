@@ -14,6 +14,7 @@ class Shared:
 
     _EPOCH, _LOADS, _IS_LOADED, _HAS_WORKERS = range(4)
     _PLACE = slice(4, 9)
+    _WHOLE_EPOCH = 9
 
     def __init__(self) -> None:
         self.__setstate__(torch.zeros((3, MAX_EVERY), dtype=torch.int64))
@@ -36,6 +37,15 @@ class Shared:
     @has_workers.setter
     def has_workers(self, value: bool) -> None:
         self._values[self._HAS_WORKERS] = value
+
+    @property
+    def whole_epoch(self) -> int:
+        """The epoch at which the last pass that was read whole began, or -1."""
+        return int(self._values[self._WHOLE_EPOCH]) - 1
+
+    @whole_epoch.setter
+    def whole_epoch(self, epoch: int) -> None:
+        self._values[self._WHOLE_EPOCH] = epoch + 1
 
     @property
     def resume(self) -> Bookmark | None:
