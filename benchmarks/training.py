@@ -1,7 +1,8 @@
-"""What a training job pays for resuming, for the torch adapter, for filters and for text."""
+"""What a training job pays for resuming, for the torch adapters, for filters and for text."""
 
 import time
 from collections.abc import Iterator
+from itertools import chain, repeat
 from statistics import median
 
 import numpy as np
@@ -23,30 +24,35 @@ def first_batch_ms(dataset: ss.Dataset, name: str, share: float) -> float:
         return (time.perf_counter() - began) * 1e3
 
 
-def rates(dataset: ss.Dataset, name: str, options: Options) -> tuple[float, float]:
+def rates(dataset: ss.Dataset, name: str, options: Options) -> list[float]:
+    """Records a second: the plain client's, Loader's and TorchDataset's."""
     from torch.utils.data import DataLoader
 
-    from shardserve_client.torch import TorchDataset
+    from shardserve_client.torch import Loader, TorchDataset
 
-    plain, adapted = [], []
+    plain, loaded, adapted = [], [], []
     for _ in range(options.rounds):
         with dataset.batches(*WORKLOADS[name], epochs=None) as stream:
             plain.append(records_per_second(stream, options.seconds))
+        passes = chain.from_iterable(repeat(Loader(dataset, *WORKLOADS[name])))
+        loaded.append(records_per_second(passes, options.seconds))
+        del passes  # It would go on reading ahead.
         loader = DataLoader(TorchDataset(dataset, *WORKLOADS[name], epochs=None), batch_size=None)
         adapted.append(records_per_second(iter(loader), options.seconds))
-    return median(plain), median(adapted)
+    return [median(plain), median(loaded), median(adapted)]
 
 
 def compare(name: str, options: Options) -> list[str]:
     with serving(options.data / name) as server, ss.Client(server.url) as client:
         dataset = client.dataset(name)
-        plain, adapted = rates(dataset, name, options)
+        plain, *adapters = rates(dataset, name, options)
         pairs = [[first_batch_ms(dataset, name, share) for share in (0, 0.9)] for _ in range(21)]
         began = time.perf_counter()
         dataset.where("label == 1")
         filtering = (time.perf_counter() - began) * 1e3
     times = [f"{ms:.1f} ms" for ms in (*np.median(pairs, axis=0), filtering)]
-    return [name, *times, f"{plain:,.0f}", f"{adapted:,.0f} (**{adapted / plain:.0%}**)"]
+    shares = [f"{rate:,.0f} (**{rate / plain:.0%}**)" for rate in adapters]
+    return [name, *times, f"{plain:,.0f}", *shares]
 
 
 def text(options: Options) -> Iterator[list[str]]:
@@ -82,7 +88,7 @@ def mixing() -> Iterator[list[str]]:
 def run(options: Options) -> None:
     print_table(
         "Time to the first batch and to a first filter; records a second",
-        ("Workload", "Start", "Resume at 90%", "Filter", "Client", "TorchDataset"),
+        ("Workload", "Start", "Resume at 90%", "Filter", "Client", "Loader", "TorchDataset"),
         (compare(name, options) for name in options.choose(RATED)),
     )
     if options.choose(["tokens"]):

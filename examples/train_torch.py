@@ -10,10 +10,9 @@ from pathlib import Path
 
 import torch
 from torch import distributed, nn
-from torch.utils.data import DataLoader
 
 import shardserve_client as ss
-from shardserve_client.torch import TorchDataset
+from shardserve_client.torch import Loader
 
 EPOCHS = 8
 FEATURES = {"x": ss.Fixed(784, key="image_floats"), "y": ss.Fixed(key="image_class")}
@@ -28,32 +27,27 @@ def main(url: str, checkpoint: Path) -> None:
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
     parts = ss.Client(url).dataset("mnist").split({"train": 0.8, "test": 0.2})
-    train = TorchDataset(parts["train"], 32, FEATURES)
+    loader = Loader(parts["train"], 32, FEATURES)
+    saved = {"network": network, "optimizer": optimizer, "loader": loader}
     if checkpoint.exists():
-        saved = torch.load(checkpoint)
-        network.load_state_dict(saved["network"])
-        optimizer.load_state_dict(saved["optimizer"])
-        train.load_state_dict(saved["data"])
+        for name, state in torch.load(checkpoint).items():
+            saved[name].load_state_dict(state)
 
-    loader = DataLoader(train, batch_size=None, num_workers=2, persistent_workers=True)
-    for epoch in range(train.state_dict()["epoch"], EPOCHS):
-        train.set_epoch(epoch)
+    for _ in range(loader.epoch, EPOCHS):
         for step, batch in enumerate(loader):
             losses = nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
             optimizer.zero_grad()
-            (losses * batch.mask).mean().backward()
+            (losses * batch["mask"]).mean().backward()
             optimizer.step()
             if step % 10 == 0 and os.environ.get("RANK", "0") == "0":
-                states = {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
-                torch.save(
-                    {**states, "data": batch.state}, partial := checkpoint.with_suffix(".new")
-                )
+                states = {name: part.state_dict() for name, part in saved.items()}
+                torch.save(states, partial := checkpoint.with_suffix(".new"))
                 partial.replace(checkpoint)
 
     totals = torch.zeros(2, dtype=torch.int64)
-    for batch in TorchDataset(parts["test"], 64, FEATURES, shuffle=False):
+    for batch in Loader(parts["test"], 64, FEATURES, shuffle=False):
         right = network(batch["x"]).argmax(1) == batch["y"]
-        totals += torch.stack([right[batch.mask].sum(), batch.mask.sum()])
+        totals += torch.stack([right[batch["mask"]].sum(), batch["mask"].sum()])
     if is_distributed:
         distributed.all_reduce(totals)
         distributed.destroy_process_group()
