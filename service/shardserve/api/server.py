@@ -111,4 +111,5 @@ def _config(app: FastAPI | WorkerApp, settings: Settings) -> uvicorn.Config:
         access_log=False,
         server_header=False,
         timeout_graceful_shutdown=3,
+        timeout_worker_healthcheck=60,  # On a busy machine, a worker's imports outlast the default.
     )

@@ -60,6 +60,8 @@ class Supervisor(Multiprocess):
 
     def keep_subprocess_alive(self) -> None:
         before = list(self.processes)
+        for process in before:
+            process.child_conn.close()  # Or the check of a dying worker would wait out its timeout.
         super().keep_subprocess_alive()
         if any(p.exitcode in (_UNCAUGHT_EXCEPTION, STARTUP_FAILURE) for p in before):
             self._has_failed = not self.signal_queue  # Ctrl-C also reaches a worker's imports.
