@@ -250,7 +250,7 @@ class Dataset:
         return {
             "version": PLAN_VERSION,
             "view": self._view,
-            "features": {name: spec_to_json(spec) for name, spec in builder.specs.items()},
+            "features": {name: spec_to_json(s._for_server()) for name, s in builder.specs.items()},
             "layouts": {
                 name: [asdict(layout) for layout in binding.layouts]
                 for name, binding in builder.bindings.items()

@@ -159,6 +159,13 @@ def test_boxes_that_contradict_their_form_are_warned_of(dataset_of, box, options
         read(dataset, {"x": ss.Image(8), "box": ss.Boxes("x", **options)})
 
 
+def test_a_plan_leaves_out_the_output_form_which_older_servers_refuse(dataset_of):
+    dataset = dataset_of([{"x": encode(SOURCE), "box": BOX_FORMS["yxyx", True]}])
+    specs = {"x": ss.Image(8), "box": ss.Boxes("x", output_order="xyxy", output_normalized=False)}
+    plan = dataset._plan(dataset._builder(specs))
+    assert plan["features"]["box"] == {"spec": "Boxes", "image": "x"}
+
+
 def test_boxes_without_an_image_stay_put(dataset_of):
     dataset = dataset_of([{"x": encode(SOURCE)}, {"box": [1, 2, 30, 40]}])
     batch = read(dataset, {"x": ss.Image(8, default=0), "box": ss.Boxes("x", normalized=False)})

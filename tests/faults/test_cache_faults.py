@@ -238,8 +238,9 @@ def test_a_full_disk_is_named_and_outlasted(tmp_path, cache):
     with Server(*folders, program=program) as server, ss.Client(server.url) as client:
         inside = Path(f"/proc/{server.process.pid}/root{cache}")
         for name, cause in (("plain", "No space left"), ("gzip", "the disk's free space")):
-            with pytest.raises(ss.ShardserveError, match=f"{re.escape(str(cache))}.*{cause}"):
+            with pytest.raises(ss.ShardserveError, match=f"<cache>.*{cause}"):
                 client.dataset(name)
+            assert re.search(f"{re.escape(str(cache))}.*{cause}", server.log)
         (inside / "ballast").unlink()
         wait_until(lambda: status(server, "plain") == status(server, "gzip") == "ready")
         assert ids(client.dataset("plain")) == ids(client.dataset("gzip")) == ALL
