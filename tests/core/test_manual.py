@@ -143,27 +143,80 @@ def test_python(page, given, server):
         run(code, given, server)
 
 
+def for_keras(given):
+    import keras
+
+    layers = [keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    specs = {"image": ss.Image(4, key="image/encoded", scale=1 / 255), "label": None}
+    loss = "sparse_categorical_crossentropy"
+    return {"model": keras.Sequential(layers), "loss": loss, "features": specs}
+
+
+def for_lightning(given):
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, number):
+            return self.weight * batch["mask"].sum()
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    (model := Model()).weight = torch.nn.Parameter(torch.ones(()))
+    trainer = lightning.Trainer(max_epochs=1, barebones=True)
+    return {"model": model, "trainer": trainer, "val_ds": given["ds"], "checkpoint": None}
+
+
+def for_accelerate(given):
+    import accelerate
+    import torch
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    return {"model": model, "optimizer": optimizer, "accelerator": accelerate.Accelerator(cpu=True)}
+
+
+def for_hugging_face(given):
+    import transformers
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "vocab_size": 20, "num_labels": 3}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    return {
+        "model": transformers.BertForSequenceClassification(config),
+        "args": transformers.TrainingArguments("out", max_steps=1, report_to=[], use_cpu=True),
+        "resume_from_checkpoint": None,
+        **dict.fromkeys(("val", "test"), given["ds"].take(9)),
+    }
+
+
 @pytest.mark.slow
 def test_training(given, server, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     import jax
-    import keras
     from torch.utils.data import DataLoader
 
     given |= {"DataLoader": DataLoader, "losses": lambda model, batch: batch["point"].sum(1)}
     given |= {"sharding": jax.devices()[0], "weights": 0}
     given["update"] = jax.jit(lambda weights, batch, mask: weights + mask.sum())
+    frameworks = {
+        "KerasDataset": for_keras,
+        "ckpt_path": for_lightning,
+        "accelerator": for_accelerate,
+        "huggingface": for_hugging_face,
+    }
     for code in snippets("docs/training.md", "python"):
-        if "KerasDataset" in code:
-            layers = [keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
-            specs = {"image": ss.Image(4, key="image/encoded", scale=1 / 255), "label": None}
-            own = {"model": keras.Sequential(layers), "loss": "sparse_categorical_crossentropy"}
-            run(code, {**given, **own, "features": specs}, server)
-        else:
-            run(code, given, server)
+        own = [names(given) for word, names in frameworks.items() if word in code]
+        run(code, {**given, **own[0]} if own else given, server)
     assert len(next(given["stream"])["ids"]) == 256
     assert (given["total"], given["weights"]) == (sum(range(300)), 300)
     assert sum(element["mask"].numpy().sum() for element in given["data"]) == 10 * 300 - 256
+    for code in snippets("docs/frameworks.md", "python"):
+        run(code, given, server)
 
 
 @pytest.mark.slow
