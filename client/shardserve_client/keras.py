@@ -47,6 +47,9 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._asked = {"batch_size": batch_size, "features": used, **options}
         self._options: dict[str, Any] = {}
         self._lock = threading.Lock()
+        self._stream: Stream | None = None
+        self._coming: tuple[int, int] | None = None
+        self._given: set[int] = set()
         self._distribute()
         stream = self._open()
         for name in set(used) - set(stream._builder.specs):
@@ -92,9 +95,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     def _go_to(self, epoch: int, index: int = 0) -> None:
         with self._lock:
             self.epoch = self._counted = epoch
-            self._stream: Stream | None = None
-            self._coming: tuple[int, int] | None = None
-            self._given = set(range(index))
+            self._stream, self._coming, self._given = None, None, set(range(index))
 
     def _distribute(self) -> None:
         """Choose this process's rows, under the distribution that is now in force."""

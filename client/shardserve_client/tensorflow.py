@@ -57,6 +57,10 @@ def to_tf_dataset(
         options |= {"rank": stream._plan["rank"], "world_size": stream._schedule.world_size}
         signature = _signature(stream, next(stream), extras)
     result = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    if stream._schedule.world_size > 1:  # tf.distribute must not shard it again.
+        sharded = tf.data.Options()
+        sharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        result = result.with_options(sharded)
     if state is not None or "pack" in stream._plan:
         return result
     steps = tf.data.INFINITE_CARDINALITY if stream._plan["epochs"] is None else len(stream)

@@ -127,7 +127,7 @@ def test_labels_of_any_rank(keras, labelled, data_of):
         def call(self, y_true, y_pred):
             return ops.mean(ops.square(y_true - y_pred), axis=(1, 2))
 
-    sparse = losses.SparseCategoricalCrossentropy(reduction="sum")
+    sparse = losses.SparseCategoricalCrossentropy(from_logits=True, reduction="sum")
     iou = metrics.MeanIoU(N, sparse_y_pred=False)
     for y, shape, loss, metric in [
         ("words", (N, N), sparse, "accuracy"),

@@ -118,7 +118,9 @@ def test_tf_data_finds_its_rank_once(remote, tf, monkeypatch):
     assert [len(data) for data in ranks] == [18, 18]
     steps = zip(*(data.as_numpy_iterator() for data in ranks), strict=True)
     seen = [i for step in steps for part in step for i in part["id"][part["mask"]]]
-    assert seen == all_ids(remote[0].take(101), shuffle=True, epochs=3)
+    assert seen == all_ids(remote[0].take(101), shuffle=True, epochs=3, rank=0)
+    policy = ranks[0].options().experimental_distribute.auto_shard_policy
+    assert policy == tf.data.experimental.AutoShardPolicy.OFF
 
 
 @pytest.mark.slow
