@@ -13,7 +13,7 @@ from ..batch import Batch
 from ..dataset import Dataset
 from ..errors import RequestError
 from ..ranks import detect
-from ..state import resume_plan
+from ..state import Bookmark, resume_plan
 from ..stream import Stream
 from . import lightning
 from .batch import TorchBatch, as_jagged_tensors
@@ -112,6 +112,8 @@ class Loader:
         stream = self._open(0, epochs=None, rank=0)
         stream.load_state_dict(state)
         self._move(stream.state_dict(), is_loaded=True)
+        stream._move(Bookmark(0))
+        self._beginning = stream.state_dict()  # A state can settle how later epochs are ordered.
         lightning.align_batches(self)
 
     def _open(self, epoch: int, **changes: Any) -> Stream:
