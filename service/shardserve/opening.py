@@ -10,7 +10,6 @@ from shardserve_client import Dataset
 
 from .convert.direct import logged, with_sources_converted
 from .convert.reading import Report
-from .pipeline.decode import configure
 from .pipeline.local import open_dataset
 from .settings import load_settings
 
@@ -32,7 +31,6 @@ def open(
     settings = load_settings(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
-    configure(settings)
     return open_dataset(with_sources_converted(settings, _reporting), name)
 
 

@@ -109,6 +109,9 @@ class Settings(BaseSettings):
     stream_memory: ByteSize = Field(
         default_factory=lambda: ByteSize(min(1 << 30, memory_limit() // 8))
     )
+    batch_memory: ByteSize = Field(
+        default_factory=lambda: ByteSize(min(4 << 30, memory_limit() // 4))
+    )
     max_streams: int = Field(2048, ge=1)
     decode_cache: ByteSize = Field(
         default_factory=lambda: ByteSize(min(4 << 30, memory_limit() // 4))

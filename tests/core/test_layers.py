@@ -9,7 +9,18 @@ import shardserve
 from support import ROOT
 
 LAYERS = [
-    *("native", "text_encoding", "config_file", "settings", "formats", "catalog", "pipeline", "convert", "opening"),
+    *(
+        "native",
+        "text_encoding",
+        "config_file",
+        "settings",
+        "execution",
+        "formats",
+        "catalog",
+        "pipeline",
+        "convert",
+        "opening",
+    ),
     *("__init__", "api", "cluster", "cli", "__main__"),
 ]
 HTTP = {"fastapi", "starlette", "uvicorn"}

@@ -82,7 +82,7 @@ def test_the_kernel_checks_its_arguments():
 @pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
 @pytest.mark.parametrize("layout", ["HWC", "CHW"])
 def test_one_pass_gives_what_two_do(dataset_of, monkeypatch, fit, layout):
-    monkeypatch.setattr(shared._current(), "cache", shared.PixelCache(0))
+    monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", "0")
     random = np.random.default_rng(3)
     dataset = dataset_of([{"x": any_jpeg(random)} for _ in range(12)])
     ours = read(dataset, spec := ss.Image((20, 30), fit=fit, layout=layout))
@@ -102,10 +102,11 @@ def test_copying_checks_sizes():
 def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):
     """With no room to keep a whole image, only its crop is decoded."""
     random = np.random.default_rng(2)
-    dataset = dataset_of([{"x": any_jpeg(random)} for _ in range(80)])
+    records = [{"x": any_jpeg(random)} for _ in range(80)]
     spec, results = ss.Image(24, fit="random_resized_crop", flip=True), []
     for budget in (1 << 30, 100_000, 0):
-        monkeypatch.setattr(shared._current(), "cache", shared.PixelCache(budget))
+        monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", str(budget))
+        dataset = dataset_of(records)
         results += [read(dataset, spec)["x"], read(dataset, spec)["x"]]
         assert shared.cache().is_full == (budget == 100_000)
     assert all(np.array_equal(result, results[0]) for result in results)

@@ -1,6 +1,5 @@
 """Readers that stall, crawl or vanish cost the server nothing that lasts."""
 
-import asyncio
 import contextlib
 import json
 import socket
@@ -16,12 +15,9 @@ import trustme
 import uvicorn
 
 import shardserve_client as ss
-from shardserve.api import workshop
 from shardserve.api.app import create_app
-from shardserve.api.workshop import Run, Workshop
 from shardserve.catalog.catalog import Catalog
 from shardserve.settings import Settings
-from shardserve_client.schedule import Cursor
 from support import Server, ids, wait_until, write_shard
 
 ENDLESS = "/v1/datasets/d/batches?batch_size=100&epochs=99999"
@@ -118,63 +114,6 @@ def test_many_paused_readers_stay_within_the_memory_for_streams(shard):
             peak = max(peak, process.memory_info().rss)
         assert ids(dataset) == list(range(100))
         assert peak - before < 200e6
-
-
-@contextlib.contextmanager
-def workshop_of_six_streams():
-    shop = Workshop(Settings(threads=1, stream_memory=1000))
-    with shop.pool, contextlib.ExitStack() as streams:
-        for _ in range(6):
-            streams.enter_context(shop.admitting())
-        yield shop
-
-
-def test_readers_that_keep_all_the_memory_shut_nobody_out(monkeypatch):
-    async def check():
-        with workshop_of_six_streams() as shop:
-
-            def submit(size):
-                return shop.submit(lambda: Run(Cursor(0, 0), size=size), size)
-
-            await asyncio.gather(*(submit(600).result for _ in range(2)))
-            large, unknown, modest = submit(600), submit(0), submit(100)
-            await modest.result
-            assert not large.is_built and not unknown.is_built
-            monkeypatch.setattr(workshop, "_OVERDRAFT_SECONDS", 0.01)
-            await asyncio.gather(large.result, unknown.result)
-
-    asyncio.run(asyncio.wait_for(check(), 30))
-
-
-def test_tasks_start_in_order_and_only_while_memory_lasts(monkeypatch):
-    monkeypatch.setattr(workshop, "_OVERDRAFT_SECONDS", 600)
-
-    async def check(shop):
-        started = []
-
-        def build(number):
-            started.append(number)
-            return Run(Cursor(0, 0), size=400)
-
-        assert shop.can_spare(500) and not shop.can_spare(501) and shop.patience() == 60
-        tasks = [shop.submit(lambda number=number: build(number), 400) for number in range(6)]
-        await asyncio.gather(*(task.result for task in tasks[:3]))
-        assert (started, shop.patience(), shop.can_spare(1)) == ([0, 1, 2], 0.5, False)
-        shop.release(tasks[3])  # Its stream has gone.
-        for done, due in [(0, 4), (1, 5)]:
-            shop.release(tasks[done])
-            await tasks[due].result
-            assert started[-1] == due
-        assert (started, shop.patience()) == ([0, 1, 2, 4, 5], 2)
-        for number in (2, 4, 5):
-            shop.release(tasks[number])
-        assert shop.can_spare(500) and shop.patience() == 60
-
-    async def run():
-        with workshop_of_six_streams() as shop:
-            await check(shop)
-
-    asyncio.run(run())
 
 
 @pytest.mark.slow

@@ -25,8 +25,8 @@ from support import CORPUS, entry, example, field, needs_corpus, write_shard
 def opened(path, **settings):
     with Catalog(load_settings(paths=[str(path)], **settings)) as catalog:
         catalog.wait()
-        with contextlib.closing(store.StatisticsStore(catalog)) as statistics:
-            yield catalog, lambda snapshot: statistics.collect(statistics.request(snapshot))
+        statistics = store.StatisticsStore(catalog)
+        yield catalog, lambda snapshot: statistics.compute(statistics.request(snapshot))
 
 
 def statistics_of(path, **settings):

@@ -32,7 +32,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(buckets, "WINDOW_STEPS", 3)
     monkeypatch.setattr(packing, "MAX_WINDOW", 20)
     monkeypatch.setattr(packing, "_windows", packing.Memo(1 << 20))
-    monkeypatch.setattr("shardserve.pipeline.job._step_counts", packing.Memo(1 << 20))
+    monkeypatch.setattr("shardserve.pipeline.job._packed_steps", packing.Memo(1 << 20))
 
 
 def open_ranks(view, size, **options):

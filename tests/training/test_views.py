@@ -2,7 +2,6 @@ import asyncio
 import io
 import pickle
 import sys
-import threading
 from collections import Counter
 
 import numpy as np
@@ -11,9 +10,8 @@ import pytest
 from training_support import ROWS, all_ids, plain, row
 
 import shardserve_client as ss
-from shardserve.pipeline.memo import Memo
 from shardserve_client.reshaping import rename_features
-from support import Server, example, numbered, wait_until, write_shard
+from support import Server, example, numbered, write_shard
 
 EVERY = list(range(ROWS))
 PARTS = {"train": 0.6, "val": 0.2, "test": 0.2}
@@ -280,22 +278,6 @@ def test_views_over_plain_http(training_server):
     assert post("/v1/count/records", json={"ops": []}).status_code == 400
     refused = training_server.http.get("/v1/datasets/rows/batches", params={"where": "id ="})
     assert refused.json()["code"] == "bad_expression"
-
-
-def test_slow_work_is_done_once_and_outlasts_its_askers():
-    memo, release, calls = Memo(1 << 20), threading.Event(), []
-
-    def work():
-        calls.append(release.wait())
-        return np.arange(3)
-
-    for _ in range(3):
-        with pytest.raises(ss.UnavailableError, match="still being computed"):
-            memo.get("key", work, wait=0.01)
-    release.set()
-    wait_until(lambda: calls)
-    assert memo.get("key", work).tolist() == [0, 1, 2]
-    assert calls == [True]
 
 
 SLOW_SERVER = """

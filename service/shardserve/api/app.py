@@ -10,6 +10,7 @@ from shardserve import __version__
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.following import Follower
 from shardserve.catalog.upkeep import kept_up
+from shardserve.execution.executor import executor
 from shardserve.pipeline import decode
 from shardserve.pipeline.statistics.store import StatisticsStore
 
@@ -31,22 +32,19 @@ from .headers import SafetyHeaders
 from .logs import RequestLog
 from .scoping import Scoping
 from .sealing import SealedAnswers
-from .workshop import Workshop
+from .stream import OpenStreams
 
 
 def create_app(catalog: Catalog | Follower) -> FastAPI:
     """The app of a catalog, which it starts and closes."""
     redaction.hide(catalog.cache.folder)
-    decode.configure(catalog.settings)
+    executor.configure(catalog.settings)
     decode.preload()
-    workshop, store = Workshop(catalog.settings), StatisticsStore(catalog)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with kept_up(catalog) if isinstance(catalog, Catalog) else catalog.following():
             yield
-        store.close()
-        workshop.pool.shutdown(cancel_futures=True)
 
     app = FastAPI(
         title="Shardserve",
@@ -59,10 +57,10 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
         responses=problems.RESPONSES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.workshop = workshop
+    app.state.streams = OpenStreams(catalog.settings)
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=access.MAX_REQUEST_BYTES)
-    app.add_middleware(Scoping, catalog, store)
+    app.add_middleware(Scoping, catalog, StatisticsStore(catalog))
     app.add_middleware(SealedAnswers)
     app.add_middleware(access.Guard, catalog.settings)
     app.add_middleware(SafetyHeaders)

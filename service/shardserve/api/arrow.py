@@ -6,7 +6,6 @@ only by the next write, and an error is sent as a message that cannot be read.
 
 import json
 import struct
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ from shardserve_client.schedule import Cursor, Step
 from shardserve_client.specs import Spec, Text
 from shardserve_client.wire import Piece
 
-from .body import LastWords, Unfinished
+from .body import Fatal, Unfinished
 
 _PREFIX = struct.Struct("<ii")
 _CONTINUATION = -1
@@ -34,36 +33,25 @@ class ArrowEncoder:
         self.media_type = media_type
         self._job = job
         self._tables = Tables(job)
-        self._first: Any = None
-        self._lock = threading.Lock()
+        self._schema: Any = None
 
     def batch(self, step: Step, previous: Cursor) -> list[Piece]:
-        first = self._first_batch()
-        if previous == self._job.start:
-            return [first.schema.serialize().to_pybytes(), Unfinished(first.serialize())]
-        batch = self._record_batch(step)
+        batch = record_batch(self._tables.batch(step), self._job.specs)
+        if previous == self._job.start:  # No other is built until this one has been.
+            self._schema = batch.schema
+            return [batch.schema.serialize().to_pybytes(), Unfinished(batch.serialize())]
         try:
-            return [Unfinished(batch.cast(first.schema).serialize())]
+            return [Unfinished(batch.cast(self._schema).serialize())]
         except pa.ArrowException as error:
             raise DataError(f"A batch has other Arrow types than the first: {error}") from None
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
         if error is not None:
             text = f"\nerror: {json.dumps(to_problem(error))}\n".encode()
-            return [LastWords(_PREFIX.pack(_CONTINUATION, len(text)) + text)]
+            return [Fatal(_PREFIX.pack(_CONTINUATION, len(text)) + text)]
         has_schema = previous != self._job.start
         schema = b"" if has_schema else pa.schema([]).serialize().to_pybytes()
         return [schema + _PREFIX.pack(_CONTINUATION, 0)]
-
-    def _first_batch(self) -> Any:
-        """It sets the stream's schema."""
-        with self._lock:
-            if self._first is None:
-                self._first = self._record_batch(next(self._job.steps()))
-        return self._first
-
-    def _record_batch(self, step: Step) -> Any:
-        return record_batch(self._tables.batch(step), self._job.specs)
 
 
 def record_batch(batch: Batch, specs: Mapping[str, Spec]) -> Any:

@@ -1,11 +1,10 @@
 """Routes that stream batches."""
 
-import re
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
-from starlette.concurrency import run_in_threadpool
 
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Order, Plan, View
@@ -13,9 +12,10 @@ from shardserve.pipeline.views import Op, Where
 from shardserve.pipeline.views.resolve import resolve
 from shardserve_client import wire
 
+from . import tasks
 from .dependencies import TheCatalog
 from .encoders import ARROW, JSON_LINES, choose_encoder
-from .streaming import BatchResponse
+from .stream import BatchResponse
 from .visible import VisibleCatalog
 
 router = APIRouter(prefix="/v1", tags=["batches"])
@@ -39,14 +39,17 @@ class Count(BaseModel):
 
 
 @router.post("/count/records")
-def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
-    return Count(count=resolve(view, catalog.snapshot, _patience(request)).count)
+async def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
+    work = partial(resolve, view, catalog.snapshot)
+    return Count(count=(await tasks.run(request, work, tasks.preferred_wait(request))).count)
 
 
 @router.post("/count/steps")
-def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
-    wait = _patience(request)
-    return Count(count=Job(catalog.snapshot, plan, wait).count_steps(wait))
+async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
+    def count() -> Count:
+        return Count(count=Job(catalog.snapshot, plan).count_steps())
+
+    return await tasks.run(request, count, tasks.preferred_wait(request))
 
 
 @router.post("/batches", response_class=Response, responses=_RESPONSES)
@@ -74,13 +77,8 @@ async def stream_dataset(
 
 
 async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, asked: bytes) -> Response:
-    request.app.state.workshop.require_room()
-    job = await run_in_threadpool(Job, catalog.snapshot, plan, _patience(request))
+    request.app.state.streams.require_room()
+    work = partial(Job, catalog.snapshot, plan)
+    job = await tasks.run(request, work, tasks.preferred_wait(request))
     encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
-    return BatchResponse(job, encoder, request.app.state.workshop)
-
-
-def _patience(request: Request) -> float | None:
-    """With RFC 7240's `Prefer: wait=N`, a slow filter is answered 503 rather than with silence."""
-    found = re.search(r"\bwait=([0-9]{1,6}(\.[0-9]+)?)", request.headers.get("Prefer", ""))
-    return float(found[1]) if found else None
+    return BatchResponse(job, encoder, request.app.state.streams)

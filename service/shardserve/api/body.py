@@ -1,18 +1,28 @@
-"""Two things that ASGI lacks: writing without a copy, and dropping a reader that has stalled."""
+"""The body of a stream: written without a copy, and without keeping memory that others need."""
 
 import asyncio
+import contextlib
+import os
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import NoReturn
 
 from starlette.types import Scope, Send
+from xxhash import xxh3_128
 
 from shardserve_client.wire import Piece
 
 from . import metrics
 from .protocol import backlog, link_of
 
-_CHECK_SECONDS = 0.25
-_FLUSH = {"type": "http.response.body", "body": b"", "more_body": True}
+_CHECK_SECONDS = 0.1
+_MORE = {"type": "http.response.body", "body": b"", "more_body": True}
 _HELD_BYTES = 2
+_MAX_BUFFERS = 1024
+# How much is copied at a time: for ASGI's `send`, for TLS, and to learn when a socket has room.
+_ASGI_BYTES, _TLS_BYTES, _PROBE_BYTES = 4 << 20, 256 << 10, 4 << 10
 
 
 class Unfinished(bytes):
@@ -20,67 +30,133 @@ class Unfinished(bytes):
     end marker never stops where a whole one might."""
 
 
-class LastWords(bytes):
+class Fatal(bytes):
     """A piece after which the connection is closed with the response unfinished, so that any
     HTTP client knows that the stream failed."""
 
 
+class Disconnected(Exception):
+    """The reader has gone, or has been dropped."""
+
+
 class Body:
-    """A chunked response's body. Under any other ASGI server it falls back on plain `send`."""
+    """A chunked response's body. Under any other ASGI server it falls back on plain `send`.
 
-    def __init__(self, scope: Scope, send: Send) -> None:
+    Pieces go straight to the socket, and the transport is given only small copies. So a write can
+    be suspended at any byte, its pieces freed, and the rest sent once they are built again.
+    """
+
+    def __init__(self, scope: Scope, send: Send, stall_seconds: float) -> None:
         self._send = send
-        self._held = b""
+        self._stall_seconds = stall_seconds
         self._link = link_of(scope)
+        self._unsent: deque[Piece] = deque()
+        self._held = self._held_before = b""
+        self._suspended: tuple[int, bytes] | None = None  # The size and hash of what was unsent.
+        self._descriptor: int | None = None
+        transport = self._link.transport if self._link else None
+        if transport and not (transport.is_closing() or transport.get_extra_info("ssl_object")):
+            self._descriptor = transport.get_extra_info("socket").fileno()
+            transport.set_write_buffer_limits(0)
 
-    async def write(self, pieces: Sequence[Piece], patience: Callable[[], float]) -> bool:
-        """Returns once the socket has taken the pieces: False if the reader has gone or stalled.
+    async def write(
+        self, pieces: Sequence[Piece], on_wait: Callable[[], None] = lambda: None
+    ) -> bool:
+        """Send the pieces, calling `on_wait` now and then while the reader keeps them waiting.
 
-        `patience` says, whenever asked, for how many seconds the reader may take nothing.
+        False if that called `suspend`: the reader is ready again, for the same pieces built anew.
         """
-        pieces = self._hold_back(pieces)
-        if not (size := sum(map(len, pieces))):
-            return True
-        if self._link is None:
-            try:
-                await asyncio.wait_for(self._send({**_FLUSH, "body": b"".join(pieces)}), patience())
-            except (TimeoutError, OSError):
-                return False
-            return not isinstance(pieces[-1], LastWords)
+        is_fatal = bool(pieces) and isinstance(pieces[-1], Fatal)
+        if not self._suspended:
+            self._held_before = self._held
+        self._queue(pieces)
+        if suspended := self._suspended:
+            self._suspended = None
+            self._take(sum(map(len, self._unsent)) - suspended[0])
+            if self._summary() != suspended:
+                await self._drop()
+        while self._unsent:
+            await self._write_some(on_wait)
+            if self._unsent:
+                on_wait()
+        if is_fatal and not self._suspended:
+            await self._drop(flushes=True)
+        return not self._suspended
 
-        transport, lost = self._link
-        if not transport.is_closing():
-            transport.writelines([b"%x\r\n" % size, *pieces, b"\r\n"])
-        idle, unsent = 0.0, None
-        while not transport.is_closing() and transport.get_write_buffer_size():
-            try:
-                async with asyncio.timeout(_CHECK_SECONDS):
-                    await self._send(_FLUSH)  # Uvicorn holds this until the socket has drained.
-                break
-            except TimeoutError:
-                before, unsent = unsent, backlog(transport)
-                idle = idle + _CHECK_SECONDS if unsent == before else 0
-                if idle >= patience():
-                    metrics.errors.labels("reader_stalled").inc()
-                    transport.abort()
-        if transport.is_closing():
-            transport.abort()  # A reader that has only half closed would keep what is unsent.
-        elif isinstance(pieces[-1], LastWords):
-            transport.close()
-        else:
-            return True
-        await lost.wait()  # Until uvicorn hears of it, it would take us for unfinished.
-        return False
+    def suspend(self) -> None:
+        """Let go of what is unsent."""
+        if self._unsent:
+            self._suspended = self._summary()
+            self._unsent.clear()
 
     async def end(self) -> None:
-        await self._send({**_FLUSH, "more_body": False})
+        await self._send({**_MORE, "more_body": False})
 
-    def _hold_back(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        if self._held:
-            pieces, self._held = [self._held, *pieces], b""
-        if not pieces or not isinstance(pieces[-1], Unfinished):
-            return pieces
-        if len(pieces[-1]) < _HELD_BYTES:
-            pieces = [b"".join(pieces)]
-        self._held = bytes(pieces[-1][-_HELD_BYTES:])
-        return [*pieces[:-1], memoryview(pieces[-1])[:-_HELD_BYTES]]
+    def _queue(self, pieces: Sequence[Piece]) -> None:
+        pieces, self._held = [self._held_before, *pieces] if self._held_before else pieces, b""
+        if pieces and isinstance(pieces[-1], Unfinished):
+            if len(pieces[-1]) < _HELD_BYTES:
+                pieces = [b"".join(pieces)]
+            self._held = bytes(pieces[-1][-_HELD_BYTES:])
+            pieces = [*pieces[:-1], memoryview(pieces[-1])[:-_HELD_BYTES]]
+        if size := sum(map(len, pieces)):
+            self._unsent.extend([b"%x\r\n" % size, *pieces, b"\r\n"] if self._link else pieces)
+
+    def _take(self, size: int) -> list[Piece]:
+        """Remove up to `size` bytes from the front of what is unsent."""
+        unsent, taken = self._unsent, []
+        while unsent and len(unsent[0]) <= size:
+            taken.append(unsent.popleft())
+            size -= len(taken[-1])
+        if unsent and size > 0:
+            taken.append(memoryview(unsent[0])[:size])
+            unsent[0] = memoryview(unsent[0])[size:]
+        return taken
+
+    def _summary(self) -> tuple[int, bytes]:
+        digest = xxh3_128()
+        for piece in self._unsent:
+            digest.update(piece)
+        return sum(map(len, self._unsent)), digest.digest()
+
+    async def _write_some(self, on_wait: Callable[[], None]) -> None:
+        if self._link is None:
+            return await self._deliver(b"".join(self._take(_ASGI_BYTES)), on_wait)
+        transport = self._link.transport
+        if transport.is_closing():
+            await self._drop()
+        if self._descriptor is None:
+            transport.write(b"".join(self._take(_TLS_BYTES)))
+        else:
+            if not transport.get_write_buffer_size():
+                with contextlib.suppress(OSError):  # The transport's write meets the same fault.
+                    self._take(os.writev(self._descriptor, [*islice(self._unsent, _MAX_BUFFERS)]))
+            if self._unsent:
+                transport.write(b"".join(self._take(_PROBE_BYTES)))
+        if transport.get_write_buffer_size():
+            await self._deliver(b"", on_wait)  # Uvicorn holds this until the socket has drained.
+
+    async def _deliver(self, data: bytes, on_wait: Callable[[], None]) -> None:
+        sending = asyncio.ensure_future(self._send({**_MORE, "body": data}))
+        try:
+            moved, unsent = time.monotonic(), None
+            while not (await asyncio.wait([sending], timeout=_CHECK_SECONDS))[0]:
+                on_wait()
+                before, unsent = unsent, self._link and backlog(self._link.transport)
+                if unsent != before:
+                    moved = time.monotonic()
+                elif time.monotonic() - moved >= self._stall_seconds:
+                    metrics.errors.labels("reader_stalled").inc()
+                    await self._drop()
+            sending.result()
+        except OSError:
+            raise Disconnected from None
+        finally:
+            sending.cancel()
+
+    async def _drop(self, flushes: bool = False) -> NoReturn:
+        if self._link:
+            transport, lost = self._link
+            transport.close() if flushes else transport.abort()
+            await lost.wait()  # Until uvicorn hears of it, it would take us for unfinished.
+        raise Disconnected

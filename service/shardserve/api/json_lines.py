@@ -18,7 +18,7 @@ from shardserve_client.ragged import Ragged
 from shardserve_client.schedule import Cursor, Step
 from shardserve_client.wire import Piece
 
-from .body import LastWords, Unfinished
+from .body import Fatal, Unfinished
 
 _TIGHT = (",", ":")
 _MAX_BATCH_BYTES = 128 << 20
@@ -42,7 +42,7 @@ class JsonLinesEncoder:
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
         if error is None:
             return []
-        return [LastWords(f"error: {json.dumps(to_problem(error))}\n".encode())]
+        return [Fatal(f"error: {json.dumps(to_problem(error))}\n".encode())]
 
 
 def _rows(column: Any) -> Any:

@@ -1,16 +1,19 @@
 """The route that shows one batch."""
 
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
+from shardserve.catalog.snapshot import Snapshot
 from shardserve.pipeline.inspection.preview import Preview, preview
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Plan, View
 from shardserve.pipeline.views import Op, Where, select
 from shardserve_client.errors import RequestError
 
+from . import tasks
 from .dependencies import TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets", tags=["batches"])
@@ -33,8 +36,12 @@ class PreviewRequest(BaseModel):
 
 
 @router.post("/{name}/preview")
-def preview_batch(snapshot: TheSnapshot, asked: PreviewRequest) -> Preview:
+async def preview_batch(request: Request, snapshot: TheSnapshot, asked: PreviewRequest) -> Preview:
     """The batch that `ds.batches` gives at a step, with its images as PNG."""
+    return await tasks.run(request, partial(_preview, snapshot, asked))
+
+
+def _preview(snapshot: Snapshot, asked: PreviewRequest) -> Preview:
     ops: list[Op] = [Where(expression=asked.where)] if asked.where else []
     steps = -(-select(snapshot, ops).count // asked.batch_size)
     if asked.step >= steps:

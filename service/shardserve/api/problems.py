@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from shardserve_client.errors import RequestError, ShardserveError, to_problem
 
@@ -62,6 +63,10 @@ def install(app: FastAPI) -> None:
         problem = ShardserveError(f"{error.detail}.", code.lower())
         problem.status = error.status_code
         return respond(problem, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=499)  # For the log, as in nginx. Nobody is there to read it.
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> JSONResponse:

@@ -1,5 +1,6 @@
 """Routes that show records."""
 
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote, urlencode
 
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
 from shardserve.pipeline.inspection.records import (
     Presentation,
     RecordInfo,
@@ -17,7 +19,8 @@ from shardserve.pipeline.inspection.records import (
 from shardserve.pipeline.inspection.selection import Choice, choose_records
 from shardserve_client.arguments import MAX_INT64
 
-from .dependencies import TheCatalog, TheSnapshot
+from . import tasks
+from .dependencies import TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets/{name}/records", tags=["records"])
 
@@ -71,34 +74,37 @@ class PageQuery(RecordQuery):
 
 
 @router.get("")
-def list_records(
-    request: Request,
-    catalog: TheCatalog,
-    snapshot: TheSnapshot,
-    query: Annotated[PageQuery, Query()],
+async def list_records(
+    request: Request, snapshot: TheSnapshot, query: Annotated[PageQuery, Query()]
 ) -> RecordPage:
     """A page of the records that match, in stored order or shuffled."""
+    work = partial(_page, snapshot, query, query.presentation(snapshot, request))
+    return await tasks.run(request, work, _WAIT_SECONDS)
+
+
+@router.get("/{index}")
+async def get_record(
+    request: Request, snapshot: TheSnapshot, index: int, query: Annotated[RecordQuery, Query()]
+) -> RecordInfo:
     how = query.presentation(snapshot, request)
+    return await tasks.run(request, partial(show_record, snapshot, index, how))
+
+
+@router.get("/{index}/place")
+async def get_record_place(request: Request, snapshot: TheSnapshot, index: int) -> RecordPlace:
+    """Where a record is stored."""
+    return await tasks.run(request, partial(RecordPlace.of, snapshot, index))
+
+
+def _page(snapshot: Snapshot, query: PageQuery, how: Presentation) -> RecordPage:
     choice = Choice(query.where, query.search, query.seed if query.shuffle else None)
-    page, threads = range(query.offset, query.offset + query.limit), catalog.settings.threads
-    total, indices = choose_records(snapshot, choice, page, threads, _WAIT_SECONDS)
+    page = range(query.offset, query.offset + query.limit)
+    total, indices = choose_records(snapshot, choice, page)
     records, size = [], 0
     for index in indices:
+        executor.checkpoint()
         records.append(show_record(snapshot, index, how))
         size += records[-1].size if how.whole else len(records[-1].model_dump_json())
         if size > _PAGE_BYTES:
             break
     return RecordPage(total=total, records=records)
-
-
-@router.get("/{index}")
-def get_record(
-    request: Request, snapshot: TheSnapshot, index: int, query: Annotated[RecordQuery, Query()]
-) -> RecordInfo:
-    return show_record(snapshot, index, query.presentation(snapshot, request))
-
-
-@router.get("/{index}/place")
-def get_record_place(snapshot: TheSnapshot, index: int) -> RecordPlace:
-    """Where a record is stored."""
-    return RecordPlace.of(snapshot, index)

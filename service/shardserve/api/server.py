@@ -72,7 +72,7 @@ class Server(uvicorn.Server):
         self._app = app
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._app.state.workshop.is_closing = True
+        self._app.state.streams.is_closing = True
         await super().shutdown(sockets)
 
 

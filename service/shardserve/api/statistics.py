@@ -1,7 +1,7 @@
 """The route for a dataset's statistics."""
 
-import asyncio
-import time
+import contextlib
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -10,11 +10,12 @@ from pydantic import ConfigDict, Field
 from shardserve.pipeline.statistics.report import Statistics
 from shardserve.pipeline.statistics.store import StatisticsStore
 
+from . import tasks
 from .dependencies import TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
-_POLL_SECONDS = 0.01
+_GRACE_SECONDS = 15
 
 
 class StatisticsInfo(Statistics):
@@ -48,21 +49,20 @@ async def get_statistics(
     snapshot: TheSnapshot,
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the result.")] = 10,
 ) -> StatisticsInfo:
-    """Statistics of every record. The first request starts computing them."""
+    """Statistics of every record. They are computed while somebody keeps asking."""
     store: StatisticsStore = request.state.statistics
-    computation, deadline = store.request(snapshot), time.monotonic() + wait
-    while not computation.result.done() and time.monotonic() < deadline:
-        if request.app.state.workshop.is_closing:
-            break
-        await asyncio.sleep(_POLL_SECONDS)
-    is_ready = computation.result.done()
-    if not is_ready:
+    computation = store.request(snapshot)
+    if not computation.result:
+        with contextlib.suppress(tasks.Computing):
+            work = partial(store.compute, computation)
+            await tasks.run(request, work, wait, computation, _GRACE_SECONDS)
+    if not (result := computation.result):
         response.status_code, response.headers["Retry-After"] = 202, "1"
     return StatisticsInfo(
         name=snapshot.name,
         fingerprint=snapshot.fingerprint,
         records=snapshot.records,
-        status="ready" if is_ready else "computing",
-        progress=1 if is_ready else computation.progress,
-        **(dict(store.collect(computation)) if is_ready else {}),
+        status="ready" if result else "computing",
+        progress=1 if result else computation.progress,
+        **dict(result or {}),
     )

@@ -15,6 +15,7 @@ from shardserve.pipeline.inspection import media
 from shardserve.pipeline.inspection.stored import bytes_value
 from shardserve_client.errors import DataError
 
+from . import tasks
 from .dependencies import TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets/{name}/records/{index}", tags=["records"])
@@ -45,15 +46,15 @@ class ThumbnailQuery(ValueQuery):
 
 
 @router.get("/raw", response_class=Response, responses=_responses(_BYTES))
-def get_raw_record(request: Request, snapshot: TheSnapshot, index: int) -> Response:
+async def get_raw_record(request: Request, snapshot: TheSnapshot, index: int) -> Response:
     """The serialized record."""
-    return _respond(request, snapshot, lambda: (snapshot.reader.record(index), _BYTES))
+    return await _respond(request, snapshot, lambda: (snapshot.reader.record(index), _BYTES))
 
 
 @router.get(
     "/value", response_class=Response, responses=_responses(_BYTES, "image/*", "audio/*", "video/*")
 )
-def get_value(
+async def get_value(
     request: Request, snapshot: TheSnapshot, index: int, query: Annotated[ValueQuery, Query()]
 ) -> Response:
     """One bytes value, whole. Its content decides its media type."""
@@ -62,11 +63,11 @@ def get_value(
         value = bytes_value(snapshot, index, query.feature, query.step, query.item)
         return value, media.media_type(value) or _BYTES
 
-    return _respond(request, snapshot, read)
+    return await _respond(request, snapshot, read)
 
 
 @router.get("/thumbnail", response_class=Response, responses=_responses("image/png", "image/jpeg"))
-def get_thumbnail(
+async def get_thumbnail(
     request: Request, snapshot: TheSnapshot, index: int, query: Annotated[ThumbnailQuery, Query()]
 ) -> Response:
     """An image, shrunk to fit a square."""
@@ -79,10 +80,10 @@ def get_thumbnail(
             place = snapshot.reader.place(index)
             raise DataError(f"{place}: {query.feature!r}: {error}.", error.code) from None
 
-    return _respond(request, snapshot, read)
+    return await _respond(request, snapshot, read)
 
 
-def _respond(
+async def _respond(
     request: Request, snapshot: Snapshot, read: Callable[[], tuple[bytes, str]]
 ) -> Response:
     """A snapshot never changes, so its fingerprint and the URL stand for the content."""
@@ -101,7 +102,7 @@ def _respond(
     }
     if etag in request.headers.get("If-None-Match", ""):
         return Response(status_code=304, headers=headers)
-    content, media_type = read()
+    content, media_type = await tasks.run(request, read)
     wanted = _RANGE.fullmatch(request.headers.get("Range", ""))
     if not wanted or not any(wanted.groups()) or request.headers.get("If-Range", etag) != etag:
         return Response(content, 200, headers, media_type)

@@ -32,6 +32,10 @@ def serve(
     stream_memory: Annotated[
         str | None, Option(metavar="BYTES", help="For batches built ahead, in all [up to 1GiB].")
     ] = None,
+    batch_memory: Annotated[
+        str | None,
+        Option(metavar="BYTES", help="The most for one batch [a quarter of memory, up to 4GiB]."),
+    ] = None,
     decode_cache: Annotated[
         str | None,
         Option(metavar="BYTES", help="For decoded images [a quarter of memory, up to 4GiB]."),

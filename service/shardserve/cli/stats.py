@@ -1,8 +1,6 @@
 """`shardserve stats`."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import wait
 
 from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot
@@ -22,10 +20,9 @@ def stats(
 ) -> None:
     """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
     documents = []
-    with spreading.joined(ray) as cluster, contextlib.ExitStack() as stack:
+    with spreading.joined(ray) as cluster:
         catalog = indexed_catalog(sources, cluster)
         store = StatisticsStore(catalog, spreading.digester(cluster))
-        stack.callback(store.close)
         for place, snapshot in enumerate(snapshots_of(catalog)):
             statistics = _compute(store, snapshot)
             if as_json:
@@ -44,11 +41,8 @@ def stats(
 
 
 def _compute(store: StatisticsStore, snapshot: Snapshot) -> Statistics:
-    computation = store.request(snapshot)
     with console.progress_bar(f"Reading {snapshot.name}") as report:
-        while not wait([computation.result], 0.1).done:
-            report(computation.progress)
-    return store.collect(computation)
+        return store.compute(store.request(snapshot), report)
 
 
 def _print_tables(features: Mapping[str, FeatureStatistics]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardserve.api.app import create_app
-from shardserve.api.streaming import MAX_STREAM_BYTES
+from shardserve.api.stream import MAX_STREAM_BYTES
 from shardserve.catalog.catalog import Catalog
 from shardserve.convert.direct import with_sources_converted
 from shardserve.convert.reading import Report

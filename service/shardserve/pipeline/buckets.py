@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardserve.execution.memo import Memo
 from shardserve_client.errors import RequestError
 from shardserve_client.schedule import Cursor, Step
 
 from .lengths import Lengths, window_around
-from .memo import Memo
 from .order import permute
 from .shuffles import draw
 from .views.selection import Numbers

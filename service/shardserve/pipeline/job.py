@@ -1,20 +1,23 @@
 """A plan bound to its data. Each batch is a pure function of the two and of its step."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
+from shardserve.execution.memo import Memo
+from shardserve.execution.memory import BatchMemory, claim
 from shardserve_client import wire
 from shardserve_client.arguments import whole_number
 from shardserve_client.batch import DATASETS, SOURCES, BatchBuilder
 from shardserve_client.columns import Layout, offsets_of
 from shardserve_client.errors import RequestError
 from shardserve_client.packing import ROW_SIZES, PackedBuilder
-from shardserve_client.schedule import Cursor, Schedule, Step
+from shardserve_client.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 from shardserve_client.views import joint_fingerprint
 
@@ -22,7 +25,6 @@ from .buckets import Buckets
 from .decode import Decoder
 from .lengths import Lengths
 from .lookahead import with_lookahead
-from .memo import Memo
 from .meter import meter
 from .packing import Packer
 from .plan import Plan
@@ -34,19 +36,17 @@ from .views.tables import Table
 _MAX_PACKED = 1 << 20
 _MAX_COUNTED = 1 << 34
 
-_step_counts: Memo[np.int64] = Memo(4 << 20)
+_packed_steps: Memo[Numbers] = Memo(4 << 20)
+"""Counts of steps and ends of skips, which both take packing all that lies before them."""
 
 
 class Job:
-    """Checks all that it can when made. `build` may be called from many threads, in any order.
+    """Checks all that it can when made. `build` may be called from many threads, in any order."""
 
-    If a filter needs more than `wait` seconds, this raises UnavailableError and the work goes on.
-    """
-
-    def __init__(self, data: Snapshot | Lookup, plan: Plan, wait: float | None = None) -> None:
+    def __init__(self, data: Snapshot | Lookup, plan: Plan) -> None:
         self.plan = plan
         self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
-        resolved = resolve(plan.view, partial(_find, data, plan), wait)
+        resolved = resolve(plan.view, partial(_find, data, plan))
         self._view = view = with_lookahead(resolved, self._shuffle)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
@@ -84,17 +84,21 @@ class Job:
             )
             self._packer.check(self.start)
 
-    def steps(self) -> Iterator[Step]:
-        """With `pack`, taking a step may read records."""
-        plan = self.plan
-        steps: Iterator[Step]
-        if self._packer:
-            steps = islice(self._packer.steps(self.start), plan.skip, None)
-        else:
-            steps = self._schedule.steps(self._schedule.skip(self.start, plan.skip))
-        return islice(islice(steps, 0, None, plan.every), plan.steps)
+    def steps(self, after: Step | None = None) -> Iterator[Step]:
+        """The steps from the plan's start, or after one of them, whatever its `steps` says.
 
-    def count_steps(self, wait: float | None = None) -> int:
+        With `pack`, taking a step may read records.
+        """
+        plan = self.plan
+        start, skip = (after.after, plan.every - 1) if after else (self.start, plan.skip)
+        if not self._packer:
+            steps = self._schedule.steps(self._schedule.skip(start, skip))
+            return islice(steps, 0, None, plan.every)
+        if skip > MAX_EVERY:
+            start, skip = Cursor(*self._once("skip", self._skip_packed)), 0
+        return islice(self._packer.steps(start), skip, None, plan.every)
+
+    def count_steps(self) -> int:
         plan = self.plan
         if plan.epochs is None:
             raise RequestError("An endless stream has no length.")
@@ -104,8 +108,7 @@ class Job:
         whole_number(
             "To count packed steps, epochs", plan.epochs, 1, _MAX_COUNTED // self._view.count
         )
-        key = (self._view.key, plan.model_dump_json(exclude={"rank", "view"}))
-        return int(_step_counts.get(key, lambda: np.int64(sum(1 for _ in self.steps())), wait))
+        return self._once("count", lambda: [sum(1 for _ in islice(self.steps(), plan.steps))])[0]
 
     def build(self, step: Step) -> wire.Frame:
         tensors, metadata, began = {}, {}, time.perf_counter()
@@ -115,11 +118,6 @@ class Job:
             places, rows = self._places(step)
         if self._buckets and (window := self._buckets.arrange(step, places)):
             metadata["next_window"] = window
-        tensors[wire.INDICES] = records = self._records(places)
-        if self.plan.view.mix:
-            tensors.update(self._origins(records))
-        for names, column in zip(self._names, self._read(records), strict=True):
-            wire.put_column(tensors, names, column)
         metadata.update(
             epoch=str(step.start.epoch),
             position=str(step.start.position),
@@ -127,13 +125,20 @@ class Job:
             next_position=str(step.after.position),
             rows=str(rows),
         )
-        meter.records += len(records)
-        meter.read_seconds += time.perf_counter() - began
-        frame = wire.Frame(metadata, tensors)
-        if self._decoder.has_work:
-            tensors[wire.PLACES] = places
-            if self.plan.decode:
-                self._decoder.apply(frame)
+        with BatchMemory(len(places)):
+            claim(2 * places.nbytes)
+            tensors[wire.INDICES] = records = self._records(places)
+            if self.plan.view.mix:
+                tensors.update(self._origins(records))
+            for names, column in zip(self._names, self._read(records), strict=True):
+                wire.put_column(tensors, names, column)
+            meter.records += len(records)
+            meter.read_seconds += time.perf_counter() - began
+            frame = wire.Frame(metadata, tensors)
+            if self._decoder.has_work:
+                tensors[wire.PLACES] = places
+                if self.plan.decode:
+                    self._decoder.apply(frame)
         return frame
 
     def builder(self) -> BatchBuilder:
@@ -142,6 +147,19 @@ class Job:
         if self.plan.pack:
             return PackedBuilder(self.plan.pack, self.specs, self.schema, *locators)
         return BatchBuilder(self.specs, self.schema, *locators)
+
+    def _once(self, purpose: str, compute: Callable[[], Sequence[int]]) -> list[int]:
+        """Numbers that all ranks of the plan share."""
+        key = (purpose, self._view.key, self.plan.model_dump_json(exclude={"rank", "view"}))
+        numbers: list[int] = _packed_steps.get(key, lambda: np.array(compute())).tolist()
+        return numbers
+
+    def _skip_packed(self) -> Cursor:
+        assert self._packer
+        end = self.start
+        for step in islice(self._packer.steps(end), self.plan.skip):
+            end = step.after
+        return end
 
     def _layouts(self, name: str, spec: Spec) -> tuple[Layout, ...]:
         if expected := self.plan.layouts.get(name):
@@ -167,9 +185,11 @@ class Job:
         first, last = int(epochs[0]), int(epochs[-1])
         if first == last:
             return self._view.records(records, first, self._shuffle)
-        for epoch in range(first, last + 1):
-            rows = epochs == epoch
-            records[rows] = self._view.records(records[rows], epoch, self._shuffle)
+        edges = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist(), len(epochs)]
+        for start, stop in pairwise(edges):
+            executor.checkpoint()
+            epoch = int(epochs[start])
+            records[start:stop] = self._view.records(records[start:stop], epoch, self._shuffle)
         return records
 
     def _origins(self, records: Numbers) -> dict[str, Numbers]:

@@ -1,24 +1,25 @@
 """Datasets with no server: the client reads frames straight from the pipeline."""
 
-import threading
+import contextlib
 import warnings
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 from typing import Any
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.choosing import cautions, choose_dataset
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve_client import Dataset, source, wire
 from shardserve_client.errors import RequestError, UnavailableError
-from shardserve_client.schedule import Step
+from shardserve_client.schedule import Cursor, Step
 
 from .job import Job
 from .plan import Plan, View
+from .runs import Runs
 from .views.resolve import Lookup, resolve
 
 
@@ -36,6 +37,7 @@ class _Opened:
     """Pickles as its settings; the copy finds the same index in the cache."""
 
     def __init__(self, settings: Settings, name: str | None) -> None:
+        executor.configure(settings)
         self.settings = settings
         self._catalog = Catalog(settings)
         self._name = choose_dataset(self._catalog, name, "name=")
@@ -71,12 +73,13 @@ class LocalSource:
         return next(holders, self._opened[0]).snapshot(fingerprint)
 
     def frames(self, plan: source.Plan) -> "LocalFrames":
-        return LocalFrames(self.lookup, Plan.model_validate(plan), self._opened[0].settings.threads)
+        return LocalFrames(self.lookup, Plan.model_validate(plan))
 
     def count(self, question: dict[str, Any]) -> int:
         if "view" in question:
-            return Job(self.lookup, Plan.model_validate(question)).count_steps()
-        return resolve(View.model_validate(question), self.lookup).count
+            plan = Plan.model_validate(question)
+            return executor.run(lambda: Job(self.lookup, plan).count_steps())
+        return executor.run(partial(resolve, View.model_validate(question), self.lookup)).count
 
     def locate(self, description: source.Description, index: int) -> str:
         return str(self.lookup(description.name, description.fingerprint).reader.place(index))
@@ -88,36 +91,47 @@ class LocalSource:
 
 
 class LocalFrames:
-    def __init__(self, lookup: Lookup, plan: Plan, threads: int) -> None:
-        self._lookup = lookup
-        self._plan = plan
-        self._threads = threads
-        self._aborted = threading.Event()
+    """A plan's frames, built ahead on the executor."""
+
+    def __init__(self, lookup: Lookup, plan: Plan) -> None:
+        self._make_job = partial(Job, lookup, plan)
+        self._aborted: Future[None] = Future()
 
     def __iter__(self) -> Iterator[wire.Frame]:
-        self._job = Job(self._lookup, self._plan)
-        steps = self._job.steps()
-        if self._plan.steps == 1:
-            yield from map(self._build, steps)
-            return
-        pool = ThreadPoolExecutor(self._threads, "shardserve-build")
-        pending: deque[Future[wire.Frame]] = deque()
+        task = executor.submit(self._make_job)
         try:
-            while not self._aborted.is_set():
-                ahead = islice(steps, self._threads + 1 - len(pending))
-                pending.extend(pool.submit(self._build, step) for step in ahead)
-                if not pending:
-                    return
-                yield pending.popleft().result()
+            if not self._wait_for(task.future):
+                return
         finally:
-            pool.shutdown(cancel_futures=True)
+            executor.release(task)
+        self._job = task.future.result()
+        with contextlib.closing(Runs(self._job, self._build)) as runs:
+            while True:
+                while future := runs.pending():
+                    if not self._wait_for(future):
+                        return
+                if not (run := runs.first()):
+                    return
+                frames = list(run.pieces)
+                if run.error:
+                    yield from frames
+                    raise run.error
+                runs.advance()  # From here on, the stream's `prefetch_bytes` covers them.
+                yield from frames
 
     def abort(self) -> None:
-        self._aborted.set()
+        with contextlib.suppress(InvalidStateError):
+            self._aborted.set_result(None)
 
-    def _build(self, step: Step) -> wire.Frame:
+    def _wait_for(self, future: Future[Any]) -> bool:
+        """False if the frames have been aborted."""
+        wait([future, self._aborted], return_when=FIRST_COMPLETED)
+        return not self._aborted.done()
+
+    def _build(self, step: Step, previous: Cursor) -> tuple[list[wire.Frame], int]:
         try:
-            return self._job.build(step)
+            frame = self._job.build(step)
         except UnavailableError:  # The cache went bad, and is being rebuilt.
-            self._job = Job(self._lookup, self._plan)
-            return self._job.build(step)
+            self._job = self._make_job()
+            frame = self._job.build(step)
+        return [frame], frame.nbytes

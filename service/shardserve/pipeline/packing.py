@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from shardserve.execution.memo import Memo
 from shardserve_client.columns import Layout, offsets_of
 from shardserve_client.errors import RequestError
 from shardserve_client.packing import packed_lengths
@@ -21,7 +22,6 @@ from shardserve_client.schedule import Cursor, Schedule, Step
 from shardserve_client.specs import Spec
 
 from .lengths import Lengths, window_around
-from .memo import Memo
 from .order import permute
 from .shuffles import Shuffle
 from .views.mix import Epochs

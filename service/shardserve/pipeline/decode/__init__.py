@@ -16,9 +16,8 @@ from shardserve_client.specs import Audio, Image, Spec, Tensor, Video
 
 from ..meter import meter
 from .items import Task
-from .shared import configure
 
-__all__ = ["Decoder", "configure", "preload"]
+__all__ = ["Decoder", "preload"]
 
 
 def preload() -> None:

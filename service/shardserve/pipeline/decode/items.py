@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from shardserve.catalog.reader import MAX_BATCH_BYTES
+from shardserve.execution.parallel import for_each
 from shardserve_client.columns import Array, Column, Layout, offsets_of, packed_bytes
 from shardserve_client.errors import RequestError
 from shardserve_client.specs.raw import Misfit
-
-from . import shared
 
 PARALLEL_BYTES = 4096
 """Items smaller than this are not worth a second thread."""
@@ -48,7 +47,7 @@ def attempt_each(work: Callable[[int], Any], count: int, size: int) -> dict[int,
         except Misfit as misfit:
             faults[number] = str(misfit)
 
-    shared.for_each(attempt, count, in_parallel=size >= count * PARALLEL_BYTES)
+    for_each(attempt, count, in_parallel=size >= count * PARALLEL_BYTES)
     return faults
 
 

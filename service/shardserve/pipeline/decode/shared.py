@@ -1,14 +1,13 @@
-"""The cache of decoded images, and the decoding threads, which all of a process's streams share."""
+"""The cache of decoded images, which all of a process's streams share."""
 
 import os
 import threading
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
-from shardserve.settings import Settings
+from shardserve.execution.executor import executor
 from shardserve_client.columns import Array
 
 _SLAB_BYTES = 32 << 20
@@ -63,65 +62,19 @@ class PixelCache:
         return True
 
 
-class _Shared:
-    def __init__(self, settings: Settings) -> None:
-        self.cache = PixelCache(settings.decode_cache)
-        self.threads = settings.threads
-        self.pool = ThreadPoolExecutor(self.threads, "shardserve-decode")
-        self.busy: set[int] = set()
-        """The threads that are decoding now."""
-
-
-_shared: _Shared | None = None
-
-
-def configure(settings: Settings) -> None:
-    """Size the cache and the threads. Until then, they follow the SHARDSERVE_* variables."""
-    global _shared
-    wanted = (settings.decode_cache, settings.threads)
-    if _shared is None or (_shared.cache.budget, _shared.threads) != wanted:
-        _shared = _Shared(settings)
-
-
-def _current() -> _Shared:
-    if _shared is None:
-        configure(Settings())
-    assert _shared is not None
-    return _shared
+_cache: PixelCache | None = None
 
 
 def cache() -> PixelCache:
-    return _current().cache
-
-
-def for_each(work: Callable[[int], Any], count: int, in_parallel: bool) -> None:
-    """Call `work` on each number below `count`. Small jobs would only fight for Python's lock."""
-    shared, numbers = _current(), iter(range(count))
-
-    def drain(is_helper: bool) -> None:
-        shared.busy.add(threading.get_ident())
-        try:
-            # When other batches have taken up the cores, helping would only add to the fight.
-            while not is_helper or len(shared.busy) <= shared.threads:
-                if (number := next(numbers, None)) is None:
-                    break
-                work(number)
-        finally:
-            shared.busy.discard(threading.get_ident())
-
-    helpers = min(shared.threads - len(shared.busy), count) - 1 if in_parallel else 0
-    futures = [shared.pool.submit(drain, True) for _ in range(helpers)]
-    drain(False)
-    for future in futures:
-        if not future.cancel():
-            future.result()
+    global _cache
+    if _cache is None or _cache.budget != executor.settings.decode_cache:
+        _cache = PixelCache(executor.settings.decode_cache)
+    return _cache
 
 
 def _after_fork() -> None:
-    if _shared is not None:  # The parent's threads are gone, and one may have held the lock.
-        _shared.pool = ThreadPoolExecutor(_shared.threads, "shardserve-decode")
-        _shared.busy.clear()
-        _shared.cache.lock = threading.Lock()
+    if _cache is not None:  # One of the parent's threads may have held the lock.
+        _cache.lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

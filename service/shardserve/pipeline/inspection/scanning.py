@@ -1,14 +1,13 @@
 """Reading whole columns of a snapshot, a run of records at a time, whatever they hold."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.parallel import ordered_map
 from shardserve.formats import example
 from shardserve_client.columns import Array, Column, Layout, offsets_of
 from shardserve_client.errors import DataError
@@ -20,6 +19,8 @@ from .stored import read_steps, stored_features
 T = TypeVar("T")
 Indices = NDArray[np.int64]
 
+_MAX_THREADS = 4
+"""Each holds a run of records, and more would only wait for the one that takes their results."""
 _RUN_BYTES = 16 << 20
 _RUN_RECORDS = 1 << 16
 _RUN_CELLS = 4 << 20
@@ -81,7 +82,6 @@ def scan(
     snapshot: Snapshot,
     features: Sequence[Feature],
     digest: Callable[[list[Stored]], T],
-    threads: int,
     among: Selection | None = None,
 ) -> Iterator[tuple[int, T]]:
     """Each run's length, and what `digest` makes of it on another thread, in stored order."""
@@ -89,14 +89,8 @@ def scan(
     def work(indices: Indices) -> tuple[int, T]:
         return len(indices), digest(read_run(snapshot, features, indices))
 
-    pending: deque[Future[tuple[int, T]]] = deque()
-    with ThreadPoolExecutor(threads, "shardserve-scan") as pool:
-        for indices in Runs(snapshot, len(features)).of(among or Everything(snapshot.records)):
-            pending.append(pool.submit(work, indices))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    runs = Runs(snapshot, len(features)).of(among or Everything(snapshot.records))
+    return ordered_map(work, runs, _MAX_THREADS)
 
 
 def read_run(snapshot: Snapshot, features: Sequence[Feature], indices: Indices) -> list[Stored]:

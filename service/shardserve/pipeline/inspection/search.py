@@ -14,7 +14,7 @@ from . import media
 from .scanning import Stored, scan
 
 
-def search(snapshot: Snapshot, among: Selection, text: str, threads: int) -> Iterator[Array]:
+def search(snapshot: Snapshot, among: Selection, text: str) -> Iterator[Array]:
     """For each run of records, which hold the text in any case. Images and audio are passed by."""
     features = [feature for feature in snapshot.schema.values() if feature.type == "bytes"]
     pattern = re.compile(b"".join(map(_any_case, text)))
@@ -22,7 +22,7 @@ def search(snapshot: Snapshot, among: Selection, text: str, threads: int) -> Ite
     def digest(columns: Sequence[Stored]) -> list[Array]:
         return [_rows_holding(pattern, stored) for stored in columns]
 
-    for length, found in scan(snapshot, features, digest, threads, among):
+    for length, found in scan(snapshot, features, digest, among):
         matches = np.zeros(length, bool)
         for rows in found:
             matches[rows] = True

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.memo import Memo
 
-from ..memo import Memo
 from ..order import permute
 from ..views import Selection, select
 from ..views.selection import Filtered
@@ -23,15 +23,10 @@ class Choice:
     """If given, the order is that of epoch 0 of a stream with this seed."""
 
 
-def choose_records(
-    snapshot: Snapshot, choice: Choice, page: range, threads: int, wait: float | None = None
-) -> tuple[int, list[int]]:
-    """How many records match, and the numbers of those at the page's positions.
-
-    After `wait` seconds this raises UnavailableError, and the work goes on.
-    """
+def choose_records(snapshot: Snapshot, choice: Choice, page: range) -> tuple[int, list[int]]:
+    """How many records match, and the numbers of those at the page's positions."""
     where, text = (choice.where or "").strip(), choice.search
-    selection = filtered = select(snapshot, where or [], wait)
+    selection = filtered = select(snapshot, where or [])
     if text:
         key = (
             snapshot.fingerprint,
@@ -39,16 +34,16 @@ def choose_records(
             text,
             *((f.name, f.type) for f in snapshot.schema.values()),
         )
-        selection = _searches.get(key, lambda: _search(snapshot, filtered, text, threads), wait)
+        selection = _searches.get(key, lambda: _search(snapshot, filtered, text))
     positions = np.array(range(selection.count)[page.start : page.stop], np.int64)
     if choice.seed is not None and len(positions):
         positions = permute(positions, selection.count, choice.seed, 0)
     return selection.count, selection.records(positions).tolist()
 
 
-def _search(snapshot: Snapshot, among: Selection, text: str, threads: int) -> Selection:
+def _search(snapshot: Snapshot, among: Selection, text: str) -> Selection:
     packed, rest = [], np.empty(0, bool)
-    for matches in search(snapshot, among, text, threads):
+    for matches in search(snapshot, among, text):
         rest = np.concatenate([rest, matches])
         whole = len(rest) - len(rest) % 8
         packed.append(np.packbits(rest[:whole], bitorder="little"))

@@ -23,7 +23,6 @@ Digester = Callable[[Snapshot], Iterator[tuple[int, list[Digest]]]]
 def compute_statistics(
     snapshot: Snapshot,
     siblings: Sequence[Snapshot],
-    threads: int,
     on_progress: Callable[[float], None],
     digester: Digester | None = None,
 ) -> Statistics:
@@ -36,7 +35,7 @@ def compute_statistics(
         return list(map(digest, features, columns))
 
     done = 0
-    runs = digester(snapshot) if digester else scan(snapshot, features, digest_run, threads)
+    runs = digester(snapshot) if digester else scan(snapshot, features, digest_run)
     for length, digests in runs:
         for summary, run in zip(summaries, digests, strict=True):
             summary.add(run)

@@ -1,40 +1,35 @@
-"""Statistics on request: computed once, in the background, and kept in the cache folder."""
+"""Statistics on request: computed once, and kept in the cache folder."""
 
 import contextlib
 import copy
 import hashlib
 import logging
-import threading
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
 from shardserve.catalog.cache import Cache, CacheError
 from shardserve.catalog.catalog import Entry
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.settings import Settings
-from shardserve_client.errors import UnavailableError
+from shardserve.execution.executor import executor
 
 from .compute import Digester, compute_statistics
 from .report import Statistics
 
 FORMAT_VERSION = 2
 
-_DATASETS_AT_ONCE = 2
-_MAX_THREADS = 4
-"""Each holds a run of records, and more would only wait for the one that adds them up."""
-
 logger = logging.getLogger("shardserve")
 
 
-@dataclass
+@dataclass(eq=False)
 class Computation:
+    """The statistics of one snapshot, or how far they have come."""
+
     snapshot: Snapshot
     siblings: list[Snapshot]
     progress: float = 0.0
-    result: Future[Statistics] = field(init=False)
+    result: Statistics | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -44,7 +39,6 @@ class Computation:
 class Datasets(Protocol):
     """A catalog, or the part of one that a token may see."""
 
-    settings: Settings
     cache: Cache
 
     @property
@@ -59,10 +53,7 @@ class StatisticsStore:
     def __init__(self, catalog: Datasets, digester: Digester | None = None) -> None:
         self._catalog = catalog
         self._digester = digester
-        self._pool = ThreadPoolExecutor(_DATASETS_AT_ONCE, "shardserve-statistics")
         self._computations: dict[tuple[str, ...], Computation] = {}
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
 
     def within(self, catalog: Datasets) -> Self:
         """A store that shares this one's work, but compares and names only those datasets."""
@@ -72,25 +63,33 @@ class StatisticsStore:
 
     def request(self, snapshot: Snapshot) -> Computation:
         wanted = Computation(snapshot, self._siblings(snapshot))
-        with self._lock:
-            known = self._computations.get(wanted.names)
-            if known and (known.snapshot, known.siblings) == (snapshot, wanted.siblings):
-                return known
-            self._computations[wanted.names] = wanted
-            wanted.result = self._pool.submit(self._obtain, wanted)
-            return wanted
+        known = self._computations.get(wanted.names)
+        if known and (known.snapshot, known.siblings) == (snapshot, wanted.siblings):
+            return known
+        self._computations[wanted.names] = wanted
+        return wanted
 
-    def collect(self, computation: Computation) -> Statistics:
-        """Waits for the result. After a failure, the next request tries again."""
-        if computation.result.exception():
-            with self._lock:
-                if self._computations.get(computation.names) is computation:
-                    del self._computations[computation.names]
-        return computation.result.result()
+    def compute(
+        self, computation: Computation, report: Callable[[float], None] = lambda progress: None
+    ) -> Statistics:
+        """Set the computation's result, from the cache folder or else from every record."""
 
-    def close(self) -> None:
-        self._closed.set()
-        self._pool.shutdown(cancel_futures=True)
+        def on_progress(progress: float) -> None:
+            computation.progress = progress
+            report(progress)
+            executor.checkpoint()
+
+        path = self._path(computation)
+        if not (statistics := _load(path)):
+            executor.require_permit(StatisticsStore)
+            snapshot, siblings = computation.snapshot, computation.siblings
+            statistics = compute_statistics(snapshot, siblings, on_progress, self._digester)
+            try:
+                self._save(path, statistics)
+            except CacheError as error:
+                logger.warning("The statistics of %s are not kept. %s", snapshot.name, error)
+        computation.result = statistics
+        return statistics
 
     def _siblings(self, snapshot: Snapshot) -> list[Snapshot]:
         """A dataset that a reload has removed has none."""
@@ -104,29 +103,6 @@ class StatisticsStore:
             and entry.found.family == own.found.family
             and entry.status != "failed"
         ]
-
-    def _obtain(self, computation: Computation) -> Statistics:
-        def on_progress(progress: float) -> None:
-            if self._closed.is_set():
-                raise UnavailableError("The server is shutting down.", "shutting_down")
-            computation.progress = progress
-
-        path = self._path(computation)
-        with contextlib.suppress(OSError, ValueError):
-            checksum, document = path.read_bytes().split(b"\n", 1)
-            if checksum == _checksum(document):
-                return Statistics.model_validate_json(document)
-        threads = min(self._catalog.settings.threads, _MAX_THREADS)
-        statistics = compute_statistics(
-            computation.snapshot, computation.siblings, threads, on_progress, self._digester
-        )
-        try:
-            self._save(path, statistics)
-        except CacheError as error:
-            logger.warning(
-                "The statistics of %s are not kept. %s", computation.snapshot.name, error
-            )
-        return statistics
 
     def _path(self, computation: Computation) -> Path:
         snapshot = computation.snapshot
@@ -143,6 +119,14 @@ class StatisticsStore:
             path.parent.mkdir(parents=True, exist_ok=True)
             with cache.create(path) as file:
                 file.write(_checksum(document) + b"\n" + document)
+
+
+def _load(path: Path) -> Statistics | None:
+    with contextlib.suppress(OSError, ValueError):
+        checksum, document = path.read_bytes().split(b"\n", 1)
+        if checksum == _checksum(document):
+            return Statistics.model_validate_json(document)
+    return None
 
 
 def _checksum(document: bytes) -> bytes:

@@ -12,10 +12,7 @@ from .tables import StoredTable
 __all__ = ["Indices", "Op", "Rename", "Sample", "Selection", "Slice", "Split", "Where", "select"]
 
 
-def select(snapshot: Snapshot, ops: Sequence[Op] | str, wait: float | None = None) -> Selection:
-    """The records that the ops, or one `where` expression, leave. Results are cached.
-
-    After `wait` seconds this raises UnavailableError, and a later call finds the work further on.
-    """
+def select(snapshot: Snapshot, ops: Sequence[Op] | str) -> Selection:
+    """The records that the ops, or one `where` expression, leave. Results are cached."""
     ops = [Where(expression=ops)] if isinstance(ops, str) else ops
-    return Subset.whole(StoredTable(snapshot)).apply(ops, wait).selection
+    return Subset.whole(StoredTable(snapshot)).apply(ops).selection

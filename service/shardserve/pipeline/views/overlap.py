@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardserve.execution.executor import executor
+from shardserve.execution.memo import Memo
 from shardserve_client.columns import offsets_of
 from shardserve_client.errors import RequestError
 
-from ..memo import Memo
 from .selection import Numbers, Selection
 from .tables import Table
 
@@ -29,11 +30,11 @@ class Piece(NamedTuple):
     part: Selection
 
 
-def require_disjoint(key: str, pieces: Sequence[Piece], wait: float | None) -> None:
+def require_disjoint(key: str, pieces: Sequence[Piece]) -> None:
     """Refuse a part that has a stored record which is also outside it."""
     if len(pieces) == 1 and not pieces[0].whole.may_repeat:
         return
-    if _verdicts.get(key, lambda: np.bool_(_overlaps(pieces)), wait):
+    if _verdicts.get(key, lambda: np.bool_(_overlaps(pieces))):
         raise RequestError(
             "This view holds some stored records more than once, and the split would put them in "
             "several parts. Split first, and then mix or repeat the parts."
@@ -55,6 +56,7 @@ def _overlaps(pieces: Sequence[Piece]) -> bool:
             starts = offsets_of(np.array([size for _, size in listed], np.int64))
             shifts = np.array([firsts[name] for name, _ in listed], np.int64) - starts[:-1]
             for at in range(0, selection.count, _RUN):
+                executor.checkpoint()
                 records = selection.records(np.arange(at, min(at + _RUN, selection.count)))
                 yield records + shifts[np.searchsorted(starts, records, "right") - 1]
 

@@ -1,6 +1,5 @@
 """From the description of a view to something that can be read."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,9 +15,6 @@ from .tables import StoredTable, key_of
 Lookup = Callable[[str, str | None], Snapshot]
 """Finds a snapshot by name and fingerprint."""
 
-_Wait = Callable[[], float | None]
-"""Gives the seconds that are left."""
-
 _MAX_LISTED = 1 << 25
 
 
@@ -32,44 +28,38 @@ class _Blend:
     seed: int
 
 
-def resolve(view: View, lookup: Lookup, wait: float | None = None) -> Epochs:
-    """After about `wait` seconds this raises UnavailableError, and the work goes on."""
-    began = time.monotonic()
-
-    def left() -> float | None:
-        return wait and max(wait - (time.monotonic() - began), wait / 10)
-
-    return _finish(_evaluate(view, lookup, left), left)
+def resolve(view: View, lookup: Lookup) -> Epochs:
+    return _finish(_evaluate(view, lookup))
 
 
-def _evaluate(view: View, lookup: Lookup, wait: _Wait) -> _Blend | Subset:
+def _evaluate(view: View, lookup: Lookup) -> _Blend | Subset:
     node: _Blend | Subset
     if mix := view.mix:
-        sources = [_evaluate(source.view, lookup, wait) for source in mix.sources]
+        sources = [_evaluate(source.view, lookup) for source in mix.sources]
         node = _Blend(sources, [source.weight for source in mix.sources], mix.length, mix.seed)
     else:
         node = Subset.whole(StoredTable(lookup(str(view.dataset), view.fingerprint), view.pins))
     for op in view.ops:
         if isinstance(node, _Blend) and isinstance(op, Slice | Indices):
-            mixture = _mixture(node, wait)
+            mixture = _mixture(node)
             cuts = frozenset().union(*(subset.cuts for subset in _subsets(node)))
             node = Subset(mixture.table, FirstEpoch(mixture), mixture.key, cuts, is_mixed=True)
         if isinstance(op, Rename):
             known = {name: None for subset in _subsets(node) for name in _names(subset)}
             for old in op.names.keys() - known.keys():
                 raise RequestError(unknown_name("feature", old, known), "unknown_feature")
-        whole, node = node, _apply(node, op, wait)
+        whole, node = node, _apply(node, op)
         if isinstance(op, Split):
             pairs = list(zip(_subsets(whole, True), _subsets(node, True), strict=True))
             pieces = [Piece(one.table, one.selection, part.selection) for one, part in pairs]
-            require_disjoint(key_of([part.key for _, part in pairs]), pieces, wait())
+            require_disjoint(key_of([part.key for _, part in pairs]), pieces)
     return node
 
 
-def _apply(node: _Blend | Subset, op: Op, wait: _Wait) -> _Blend | Subset:
+def _apply(node: _Blend | Subset, op: Op) -> _Blend | Subset:
     """Ops that choose by content go to each source, so that a mix keeps its weights and goes on."""
     if isinstance(node, _Blend):
-        sources = [_apply(source, op, wait) for source in node.sources]
+        sources = [_apply(source, op) for source in node.sources]
         length = node.length and round(node.length * _share_kept(op))
         return replace(node, sources=sources, length=length)
     if isinstance(op, Rename):  # Some of the names may be only another source's.
@@ -78,17 +68,17 @@ def _apply(node: _Blend | Subset, op: Op, wait: _Wait) -> _Blend | Subset:
         # A feature that only a sibling split has come to have gives way to a new name.
         taken = (new for new in names.values() if new and new in schema and not schema[new].present)
         op = Rename(names={**dict.fromkeys(taken), **names})
-    return node.apply([op], wait())
+    return node.apply([op])
 
 
-def _finish(node: _Blend | Subset, wait: _Wait) -> Epochs:
+def _finish(node: _Blend | Subset) -> Epochs:
     if isinstance(node, _Blend):
-        return _mixture(node, wait)
-    return node.listed(wait()) if node.is_mixed and node.count <= _MAX_LISTED else node
+        return _mixture(node)
+    return node.listed() if node.is_mixed and node.count <= _MAX_LISTED else node
 
 
-def _mixture(blend: _Blend, wait: _Wait) -> Mixture:
-    sources = [_finish(source, wait) for source in blend.sources]
+def _mixture(blend: _Blend) -> Mixture:
+    sources = [_finish(source) for source in blend.sources]
     return Mixture(sources, blend.weights, blend.length, blend.seed)
 
 

@@ -1,10 +1,6 @@
 """Applying ops. Samples and splits are promises to users, so their choices may never change."""
 
-import os
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -12,12 +8,14 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from shardserve.execution.executor import executor
+from shardserve.execution.memo import Memo
+from shardserve.execution.parallel import ordered_map
 from shardserve_client.columns import Column, Layout
 from shardserve_client.errors import RecordIndexError, RequestError
 from shardserve_client.schema import find_feature
 from shardserve_client.views import Cuts, cuts_after
 
-from ..memo import Memo
 from ..order import permute
 from ..shuffles import Shuffle
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
@@ -29,7 +27,6 @@ from .values import Values, layout_of
 
 T = TypeVar("T")
 
-_SCAN_THREADS = min(os.cpu_count() or 1, 8)
 _selections: Memo[Selection] = Memo(1 << 30)
 
 
@@ -55,16 +52,16 @@ class Subset:
     def records(self, positions: Numbers, epoch: int, shuffle: Shuffle) -> Numbers:
         return self.selection.records(shuffle.apply(positions, self.count, epoch))
 
-    def listed(self, wait: float | None) -> "Subset":
+    def listed(self) -> "Subset":
         """The same records, looked up once and for all."""
 
         def look_up() -> Selection:
             return Listed(self.selection.records(np.arange(self.count)))
 
-        return replace(self, selection=_selections.get((self.key, "listed"), look_up, wait))
+        return replace(self, selection=_selections.get((self.key, "listed"), look_up))
 
-    def apply(self, ops: Sequence[Op], wait: float | None = None) -> "Subset":
-        subset, began = self, time.monotonic()
+    def apply(self, ops: Sequence[Op]) -> "Subset":
+        subset = self
         for op in ops:
             table, selection = subset.table, subset.selection
             key = key_of(subset.key, op)
@@ -84,8 +81,7 @@ class Subset:
                 start, stop = _bounds(op, selection.count)
                 selection = Sliced(Scrambled(selection, op.seed, "split"), slice(start, stop))
             else:
-                left = wait and max(wait - (time.monotonic() - began), wait / 10)
-                selection = _selections.get(key, partial(subset._compute, op), left)
+                selection = _selections.get(key, partial(subset._compute, op))
             subset = Subset(table, selection, key, cuts, subset.is_mixed)
         return subset
 
@@ -143,6 +139,7 @@ class Subset:
             masks = (np.unpackbits(bits, count=n).view(bool) for bits, n in packed)
         seen, kept = 0, round(op.fraction * total)
         for candidates in masks:
+            executor.checkpoint()
             ranks = np.arange(seen, seen := seen + int(candidates.sum()))
             mask = ~candidates
             # Naming the total makes a sample of a sample independent of it.
@@ -158,13 +155,7 @@ class Subset:
             positions = np.arange(start, min(start + size, selection.count))
             return work(read(selection.records(positions)))
 
-        pending: deque[Future[T]] = deque()
-        with ThreadPoolExecutor(_SCAN_THREADS, "shardserve-scan") as pool:
-            for start in range(0, selection.count, size):
-                pending.append(pool.submit(run, start))
-                if len(pending) > _SCAN_THREADS:
-                    yield pending.popleft().result()
-            yield from map(Future.result, pending)
+        return ordered_map(run, range(0, selection.count, size))
 
 
 def _bounds(op: Split, size: int) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Running the work that requests cause: threads, memory, shared results and cancellation."""

@@ -1,0 +1,168 @@
+"""A stream's batches, built ahead on the executor and handed over in order.
+
+Each trip to a thread and to a socket has a fixed cost, so small batches are built in runs.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from shardserve.execution.executor import Task, executor
+from shardserve_client.schedule import Cursor, Step
+
+from .job import Job
+
+T = TypeVar("T")
+
+RUN_BYTES = 2 << 20
+_RUN_SECONDS = 0.02
+
+Encode = Callable[[Step, Cursor], tuple[list[T], int]]
+"""Builds a step, given where the one before it ended, and gives its pieces and their bytes."""
+
+
+@dataclass
+class Run(Generic[T]):
+    """Consecutive batches, encoded; up to the first that failed, if one did."""
+
+    end: Cursor
+    queued_seconds: float
+    pieces: list[T] = field(default_factory=list)
+    steps: int = 0
+    size: int = 0
+    seconds: float = 0
+    error: Exception | None = None
+
+
+@dataclass
+class _Slot(Generic[T]):
+    """The steps of a run, and its task while it has one."""
+
+    steps: list[Step]
+    previous: Cursor
+    size: int
+    """A guess at its bytes. Building stops early if they turn out to be far more."""
+    task: Task[Run[T]] | None = None
+
+
+class Runs(Generic[T]):
+    """A job's runs. Wait on each future that `pending` gives, then use `first`, then `advance`."""
+
+    def __init__(
+        self, job: Job, encode: Encode[T], on_built: Callable[[Run[T]], None] = lambda run: None
+    ) -> None:
+        self._job, self._encode, self._on_built = job, encode, on_built
+        self._slots: deque[_Slot[T]] = deque()
+        self._length, self._size = 1, 0  # Of the next run: its steps, and a guess at its bytes.
+        self._last: Step | None = None
+        self._left = job.plan.steps
+        self._planning: Task[list[Step]] | None = None
+
+    def pending(self) -> Future[Any] | None:
+        """Start what there is room for. None once the first run is built, or there is no more."""
+        self._plan_ahead()
+        if not self._slots:
+            return self._planning.future if self._planning else None
+        first, *later = self._slots
+        if first.task:
+            executor.need(first.task)
+        else:
+            first.task = executor.submit(self._work(first), first.size)
+        for slot in later:
+            slot.task = slot.task or executor.submit_ahead(self._work(slot), slot.size)
+            if not slot.task:
+                break
+        return None if first.task.future.done() else first.task.future
+
+    def first(self) -> Run[T] | None:
+        """The next run, which holds its memory until `advance` or `give_back`."""
+        if not self._slots:
+            return None
+        slot = self._slots[0]
+        assert slot.task
+        run = slot.task.future.result()
+        slot.size = run.size
+        if (rest := slot.steps[run.steps :]) and run.steps:
+            self._slots.insert(1, _Slot(rest, run.end, run.size))
+            del slot.steps[run.steps :]
+        return run
+
+    def advance(self, run_bytes: int = RUN_BYTES) -> None:
+        """Be done with the first run, and aim the coming ones at `run_bytes`."""
+        if not (task := self._slots.popleft().task):  # It was given back with its last bytes.
+            return
+        run = task.future.result()
+        fullness = max(run.size / run_bytes, run.seconds / _RUN_SECONDS, 0.25)
+        self._length = max(1, round(run.steps / fullness))
+        self._size = max(1, run.size * self._length // run.steps)
+        _release(task)
+
+    def give_back(self) -> None:
+        """Free all that is built. Asked for again, the same runs are built anew."""
+        for slot in reversed(self._slots):
+            if slot.task:
+                _release(slot.task)
+                slot.task = None
+
+    def close(self) -> None:
+        self.give_back()
+        self._slots.clear()
+        self._left = 0
+        if self._planning:
+            executor.release(self._planning)
+
+    def _plan_ahead(self) -> None:
+        """Enough slots to keep every thread busy through the pauses of a socket."""
+        depth = executor.settings.threads + 3 if self._size else 1
+        while len(self._slots) < depth and self._left != 0:
+            count = min(self._length, self._left or self._length)
+            plan = partial(_steps, self._job, self._last, count)
+            if self._job.plan.pack:  # Packing reads records.
+                self._planning = task = self._planning or executor.submit(plan)
+                if not task.future.done() or (task.future.exception() and self._slots):
+                    return
+                steps, self._planning = task.future.result(), None
+            else:
+                steps = plan()
+            if not steps:
+                self._left = 0
+                return
+            previous = self._last.after if self._last else self._job.start
+            self._slots.append(_Slot(steps, previous, self._size))
+            self._last, self._left = steps[-1], self._left and self._left - len(steps)
+
+    def _work(self, slot: _Slot[T]) -> Callable[[], Run[T]]:
+        return partial(self._build, slot, time.perf_counter())
+
+    def _build(self, slot: _Slot[T], submitted: float) -> Run[T]:
+        began = time.perf_counter()
+        run = Run[T](slot.previous, began - submitted)
+        try:
+            for step in slot.steps:
+                pieces, size = self._encode(step, run.end)
+                run.pieces += pieces
+                run.end, run.steps, run.size = step.after, run.steps + 1, run.size + size
+                executor.hold(run.size)
+                if run.size > 2 * slot.size:
+                    break
+                executor.checkpoint()
+        except Exception as error:
+            run.error = error
+        run.seconds = time.perf_counter() - began
+        self._on_built(run)
+        return run
+
+
+def _steps(job: Job, after: Step | None, count: int) -> list[Step]:
+    return list(islice(job.steps(after), count))
+
+
+def _release(task: Task[Run[Any]]) -> None:
+    executor.release(task)
+    if task.future.done() and not task.future.exception():
+        task.future.result().pieces.clear()  # The run may live on in a traceback.
