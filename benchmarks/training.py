@@ -74,7 +74,7 @@ def text(options: Options) -> Iterator[list[str]]:
 
 def mixing() -> Iterator[list[str]]:
     """Distinct classes in a batch of 256, from a million records that are sorted by class."""
-    from shardserve.pipeline.shuffles import Shuffle
+    from shardserve.pipeline.shuffle import Shuffle
 
     count = 1_000_000
     ways = {"shuffle=True": Shuffle(True), "shuffle=False": Shuffle(False)}

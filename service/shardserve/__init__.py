@@ -3,7 +3,7 @@
 from shardserve_client import __version__
 
 from .convert.writer import Writer
+from .decode.client_side import decode_locally
 from .opening import open
-from .pipeline.decode.worker import decode_locally
 
 __all__ = ["Writer", "__version__", "decode_locally", "open"]

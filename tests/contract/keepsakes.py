@@ -176,7 +176,7 @@ def _store_states(folder, ds):
 
 def _store_indexes(folder, cache):
     """They are named by their shards' times, which no checkout keeps; so the stamps are noted."""
-    from shardserve.catalog.cache import stamp_of
+    from shardserve.storage.cache import stamp_of
 
     with tempfile.TemporaryDirectory() as scratch:
         pets = shutil.copytree(folder / "pets", Path(scratch, "pets"))

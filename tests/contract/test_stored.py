@@ -13,8 +13,8 @@ from keepsakes import CLASSES, RECORDS, STORED, plain
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog.objects import StoredObject
 from shardserve.settings import load_settings
+from shardserve.storage.objects import StoredObject
 from support import Server, framed, ids
 
 

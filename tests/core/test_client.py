@@ -19,7 +19,7 @@ from filelock import FileLock
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog.cache import Cache
+from shardserve.storage.cache import Cache
 from support import Server, ids, numbered, wait_until, write_shard
 
 COUNT = 1000

@@ -9,19 +9,9 @@ import shardserve
 from support import ROOT
 
 LAYERS = [
-    *(
-        "native",
-        "text_encoding",
-        "config_file",
-        "settings",
-        "execution",
-        "formats",
-        "catalog",
-        "pipeline",
-        "convert",
-        "opening",
-    ),
-    *("__init__", "api", "cluster", "cli", "__main__"),
+    *("native", "text_encoding", "config_file", "settings", "execution", "formats", "storage"),
+    *("catalog", "decode", "pipeline", "inspect", "convert", "opening", "__init__", "api"),
+    *("cluster", "cli", "__main__"),
 ]
 HTTP = {"fastapi", "starlette", "uvicorn"}
 

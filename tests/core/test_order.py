@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import shardserve_client as ss
-from shardserve.pipeline.order import permute
+from shardserve.pipeline.permutation import permute
 from support import ids, numbered
 
 

@@ -15,14 +15,14 @@ from crc32c import crc32c
 
 import shardserve_client as ss
 from shardserve.catalog import reader
-from shardserve.catalog.cache import Cache
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.indexer import Indexer
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Plan, View
-from shardserve.pipeline.shuffles import Shuffle, window_span
+from shardserve.pipeline.shuffle import Shuffle, window_span
 from shardserve.settings import load_settings
+from shardserve.storage.cache import Cache
 from shardserve_client.columns import Layout
 from shardserve_client.wire import INDICES, mask
 from support import field, framed, header, ids, numbered, varint, write_file, write_shard

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from shardserve.pipeline.decode.geometry import Axis, Geometry
+from shardserve.decode.augment import Axis, Geometry
 
 
 def picture(height=37, width=53, channels=3, seed=0):

@@ -9,7 +9,7 @@ from scipy import stats
 
 import shardserve
 import shardserve_client as ss
-from shardserve.pipeline.decode import painter, shared
+from shardserve.decode import cache, renderer
 from support import CORPUS, Server, example, needs_corpus, write_shard
 
 SOURCE = picture(40, 60)
@@ -19,10 +19,10 @@ RANDOM = ss.Image(16, fit="random_resized_crop", flip=True)
 @pytest.fixture
 def decodes(monkeypatch):
     """The images that are really decoded, from an empty cache on."""
-    seen, decode_image, render_jpeg = [], painter.decode_image, painter.render_jpeg
-    monkeypatch.setattr(painter, "decode_image", lambda *a: seen.append(a) or decode_image(*a))
-    monkeypatch.setattr(painter, "render_jpeg", lambda *a: render_jpeg(*a) and not seen.append(a))
-    monkeypatch.setattr(shared, "_shared", None)
+    seen, decode_image, render_jpeg = [], renderer.decode_image, renderer.render_jpeg
+    monkeypatch.setattr(renderer, "decode_image", lambda *a: seen.append(a) or decode_image(*a))
+    monkeypatch.setattr(renderer, "render_jpeg", lambda *a: render_jpeg(*a) and not seen.append(a))
+    monkeypatch.setattr(cache, "_cache", None)
     return seen
 
 
@@ -254,7 +254,7 @@ def test_the_cache_saves_decoding_and_changes_nothing(dataset_of, decodes, monke
             counts.append(len(decodes))
             images += [image.tobytes() for image in batch["x"]] + [batch.transforms["x"].tobytes()]
             batch["x"][0][...] = 0
-        assert shared.cache().used <= budget
+        assert cache.cache().used <= budget
         results[budget] = counts, images
     assert (results[0][0], results[10**8][0]) == ([20, 20, 20], [20, 0, 0])
     first, second, third = results[40_000][0]

@@ -9,10 +9,10 @@ from pictures import any_geometry, any_jpeg, encode, picture, read
 
 import shardserve_client as ss
 from shardserve import native
+from shardserve.decode import cache
+from shardserve.decode.resize import render, render_jpeg
 from shardserve.formats.jpeg import decode_usual
 from shardserve.native import kernels
-from shardserve.pipeline.decode import shared
-from shardserve.pipeline.decode.resample import render, render_jpeg
 
 pytestmark = pytest.mark.skipif(
     not np._core._multiarray_umath.__cpu_features__.get("AVX2"), reason="the kernel needs AVX2"
@@ -108,5 +108,5 @@ def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):
         monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", str(budget))
         dataset = dataset_of(records)
         results += [read(dataset, spec)["x"], read(dataset, spec)["x"]]
-        assert shared.cache().is_full == (budget == 100_000)
+        assert cache.cache().is_full == (budget == 100_000)
     assert all(np.array_equal(result, results[0]) for result in results)

@@ -163,7 +163,7 @@ def test_rot_that_changes_no_time_never_shifts_another_readers_records(
     tmp_path, monkeypatch, parser
 ):
     """The second index has one record fewer, for a shard that seems to be the same."""
-    for module in (shardserve.catalog.cache, builder, reader):
+    for module in (shardserve.storage.cache, builder, reader):
         monkeypatch.setattr(module, "stamp_of", lambda path: "unchanging")
     path = write_dataset(tmp_path / "d") / "0.tfrecord"
     first, second = (shardserve.open(path.parent, on_damage="skip") for _ in range(2))

@@ -11,8 +11,8 @@ import pytest
 import shardserve
 import shardserve_client as ss
 from shardserve.catalog import files
-from shardserve.catalog.buckets import Patience
 from shardserve.catalog.discovery import discover
+from shardserve.storage.object_store import Patience
 from support import framed, ids, numbered, wait_until
 
 URL, DATA = "s3://data/set", framed(numbered(6))

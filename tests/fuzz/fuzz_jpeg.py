@@ -3,9 +3,9 @@
 import numpy as np
 
 from decoding.pictures import any_geometry, any_jpeg
+from shardserve.decode.resize import render, render_jpeg
 from shardserve.formats import jpeg
 from shardserve.native import kernels
-from shardserve.pipeline.decode.resample import render, render_jpeg
 
 from .mutations import mutate_bytes
 

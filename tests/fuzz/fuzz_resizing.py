@@ -6,7 +6,7 @@ import numpy as np
 
 from decoding.pictures import any_geometry
 from shardserve import native
-from shardserve.pipeline.decode.resample import render
+from shardserve.decode.resize import render
 
 USES_C = True
 SHORT = 600

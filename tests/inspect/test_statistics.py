@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from inspect_data import EMPTY_INTS, encoded
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.pipeline.inspection import scanning
-from shardserve.pipeline.statistics import compute, repeats, store
-from shardserve.pipeline.statistics.sketches import Counts
-from shardserve.pipeline.statistics.values import Numbers
+from shardserve.inspect import scanning
+from shardserve.inspect.statistics import compute, repeats, store
+from shardserve.inspect.statistics.sketches import Counts
+from shardserve.inspect.statistics.values import Numbers
 from shardserve.pipeline.views.selection import Everything
 from shardserve.settings import load_settings
 from shardserve_client.errors import DataError

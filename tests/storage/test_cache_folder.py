@@ -10,8 +10,8 @@ import pytest
 import shardserve
 import shardserve_client as ss
 from shardserve.catalog import builder, portable, usage
-from shardserve.catalog.cache import Cache
 from shardserve.catalog.discovery import discover
+from shardserve.storage.cache import Cache
 from support import Server, framed, ids, numbered, run_cli, wait_until, write_file, write_shard
 
 

@@ -16,9 +16,10 @@ from s3_support import KEY, SECRET, Seaweed
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import ledger, objects, portable
+from shardserve.catalog import portable
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.reader import ColumnReader
+from shardserve.storage import block_cache, objects
 from support import Server, framed, ids, numbered, run_cli, wait_until, write_file
 
 pytestmark = pytest.mark.slow
@@ -175,7 +176,7 @@ def test_blocks_fetch_each_byte_about_once_in_a_quarter_of_the_room(
 
 def test_a_file_system_without_holes_stays_within_the_budget(upload, cache, monkeypatch):
     url, _ = upload("holeless", {str(n): filled(500, 500 * n) for n in range(6)})
-    monkeypatch.setattr(ledger, "_fallocate", None)
+    monkeypatch.setattr(block_cache, "_fallocate", None)
     monkeypatch.setenv("SHARDSERVE_CACHE_SIZE", "2500000")
     assert ids(shardserve.open(url)) == list(range(3000))
     assert 0 < held(cache) < 2_600_000

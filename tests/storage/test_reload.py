@@ -5,9 +5,10 @@ from itertools import islice
 import pytest
 
 import shardserve_client as ss
-from shardserve.catalog import indexer, leases, retired
+from shardserve.catalog import indexer, retired
 from shardserve.catalog.catalog import Catalog
 from shardserve.settings import load_settings
+from shardserve.storage import leases
 from support import Server, example, framed, ids, numbered, wait_until, write_file, write_shard
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from training_support import ROWS, Relay, plain, real_ids, resumed
 
 import shardserve_client as ss
-from shardserve.pipeline import buckets, packing
+from shardserve.pipeline import bucketing, packing
 
 FEATURES = ["id", "tokens"]
 VIEWS = {
@@ -29,7 +29,7 @@ SIZES = st.tuples(st.integers(1, 7), st.integers(1, 3))
 @pytest.fixture
 def small_windows(monkeypatch):
     """So that small data crosses many windows' edges."""
-    monkeypatch.setattr(buckets, "WINDOW_STEPS", 3)
+    monkeypatch.setattr(bucketing, "WINDOW_STEPS", 3)
     monkeypatch.setattr(packing, "MAX_WINDOW", 20)
     monkeypatch.setattr(packing, "_windows", packing.Memo(1 << 20))
     monkeypatch.setattr("shardserve.pipeline.job._packed_steps", packing.Memo(1 << 20))

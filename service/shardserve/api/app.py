@@ -6,32 +6,19 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from shardserve import __version__
+from shardserve import __version__, decode
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.following import Follower
-from shardserve.catalog.upkeep import kept_up
+from shardserve.catalog.reloading import kept_up
 from shardserve.execution.executor import executor
-from shardserve.pipeline import decode
-from shardserve.pipeline.statistics.store import StatisticsStore
+from shardserve.inspect.statistics.store import StatisticsStore
 
-from . import (
-    access,
-    batches,
-    datasets,
-    health,
-    metrics,
-    pages,
-    preview,
-    problems,
-    records,
-    redaction,
-    statistics,
-    values,
-)
+from . import auth, errors, metrics, redaction
+from .checksums import SealedAnswers
 from .headers import SafetyHeaders
 from .logs import RequestLog
+from .routes import batches, datasets, health, pages, preview, records, statistics, values
 from .scoping import Scoping
-from .sealing import SealedAnswers
 from .stream import OpenStreams
 
 
@@ -54,19 +41,19 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
         redirect_slashes=False,  # A redirect would not know of a proxy's prefix.
         docs_url=None,
         redoc_url=None,
-        responses=problems.RESPONSES,
+        responses=errors.RESPONSES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.streams = OpenStreams(catalog.settings)
     # The last added is the outermost. This first is for bodies that declare no length.
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=access.MAX_REQUEST_BYTES)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=auth.MAX_REQUEST_BYTES)
     app.add_middleware(Scoping, catalog, StatisticsStore(catalog))
     app.add_middleware(SealedAnswers)
-    app.add_middleware(access.Guard, catalog.settings)
+    app.add_middleware(auth.Guard, catalog.settings)
     app.add_middleware(SafetyHeaders)
     app.add_middleware(RequestLog)
-    problems.install(app)
+    errors.install(app)
     data = (datasets, statistics, records, values, batches, preview)
-    for routes in (health, metrics, access, *data, pages):
+    for routes in (health, metrics, auth, *data, pages):
         app.include_router(routes.router)
     return app

@@ -18,7 +18,7 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 
 from shardserve.catalog.catalog import Entry
-from shardserve.pipeline.meter import meter
+from shardserve.execution.meter import meter
 
 router = APIRouter(tags=["health"])
 

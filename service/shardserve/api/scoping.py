@@ -10,11 +10,11 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardserve.catalog.catalog import BaseCatalog
-from shardserve.pipeline.statistics.store import StatisticsStore
+from shardserve.inspect.statistics.store import StatisticsStore
 from shardserve_client.errors import ShardserveError
 
-from . import problems
-from .access import Grant
+from . import errors
+from .auth import Grant
 from .visible import VisibleCatalog
 
 _NOTHING = Grant(patterns=())
@@ -32,7 +32,7 @@ class Scoping:
                 try:
                     await asyncio.to_thread(self._catalog.refresh)
                 except ShardserveError as error:
-                    return await problems.respond(error)(scope, receive, send)
+                    return await errors.respond(error)(scope, receive, send)
             state = HTTPConnection(scope).state
             state.catalog = VisibleCatalog(self._catalog, getattr(state, "grant", None) or _NOTHING)
             state.statistics = self._statistics.within(state.catalog)

@@ -12,13 +12,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.upkeep import kept_up
+from shardserve.catalog.reloading import kept_up
 from shardserve.settings import Settings
 from shardserve_client.errors import RequestError
 
 from . import metrics
-from .access import is_loopback
 from .app import create_app
+from .auth import is_loopback
 from .protocol import Protocol
 from .workers import Supervisor, WorkerApp
 

@@ -21,7 +21,7 @@ from shardserve_client.wire import Piece
 
 from . import allocator, metrics
 from .body import Body, Disconnected
-from .frames import Encoder
+from .encoders.frames import Encoder
 from .redaction import redacted_error
 from .tasks import until_disconnected, until_done
 

@@ -106,11 +106,11 @@ async def until_done(
     loop = asyncio.get_running_loop()
     done = loop.create_future()
 
-    def wake(_: object) -> None:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(lambda: done.done() or done.set_result(None))
+    def finish() -> None:
+        if not done.done():
+            done.set_result(None)
 
-    future.add_done_callback(wake)
+    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(finish))
     if others:
         await asyncio.wait([done, *others], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     else:

@@ -4,7 +4,7 @@ from shardserve.catalog.catalog import BaseCatalog, Entry
 from shardserve.catalog.files import Skipped
 from shardserve.catalog.snapshot import Snapshot
 
-from .access import Grant
+from .auth import Grant
 
 
 class VisibleCatalog:

@@ -16,10 +16,10 @@ from shardserve.formats.scanner import new_scanner
 from shardserve.formats.shard import Damage, scan_shard
 from shardserve.formats.sniff import sniff
 from shardserve.formats.tally import Tally
+from shardserve.storage.cache import Cache, Slot, stamp_of
+from shardserve.storage.object_store import Patience
 from shardserve_client.errors import DataError
 
-from .buckets import Patience
-from .cache import Cache, Slot, stamp_of
 from .files import ShardFile
 from .index import IndexWriter, Summary
 from .seals import toggled

@@ -10,6 +10,7 @@ from typing import Self
 from natsort import natsorted
 
 from shardserve.settings import Settings
+from shardserve.storage.cache import Cache
 from shardserve_client.errors import (
     MismatchError,
     NotFoundError,
@@ -18,14 +19,13 @@ from shardserve_client.errors import (
     unknown_name,
 )
 
-from .cache import Cache
 from .discovery import Found, discover
 from .entries import Entry, Status
 from .files import Skipped
 from .indexer import Shard
+from .indexing import Settler
 from .repairs import Repairs
 from .retired import Patterns, Retired
-from .settling import Settler
 from .snapshot import Snapshot
 
 __all__ = ["BaseCatalog", "Catalog", "Entry", "Status"]

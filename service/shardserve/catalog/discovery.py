@@ -13,14 +13,14 @@ from pathlib import Path
 
 from natsort import natsorted
 
+from shardserve.storage.listing import DISK, BucketTree, Tree, Unlisted, Version
+from shardserve.storage.objects import split_url
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
 from . import doubts, files, former, naming
 from .files import ShardFile, Skipped, choose_shards, named_file
 from .grouping import group_files
-from .objects import split_url
 from .splits import words_in
-from .trees import DISK, BucketTree, Tree, Unlisted, Version
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from shardserve.formats.compression import InflateError
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE
+from shardserve.storage.block_cache import MAX_RANGE_BYTES, Range, ensure_mirror, locked
+from shardserve.storage.cache import Cache
+from shardserve.storage.object_store import Patience
+from shardserve.storage.objects import in_background, results_of
 
-from .buckets import Patience
-from .cache import Cache
 from .indexer import Shard
-from .ledger import MAX_RANGE_BYTES, Range, ensure_mirror, locked
-from .objects import in_background, results_of
 from .seals import seals_of
 from .streaming import contents, in_ranges
 

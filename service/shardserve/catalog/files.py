@@ -10,13 +10,13 @@ from pathlib import Path
 
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content, sniff
+from shardserve.storage.listing import DISK, Tree, Unlisted, Version
+from shardserve.storage.object_store import Patience
+from shardserve.storage.objects import StoredObject
 from shardserve_client.errors import ShardserveError
 
 from . import published
-from .buckets import Patience
 from .naming import is_named_like_a_shard, printable, without_compression
-from .objects import StoredObject
-from .trees import DISK, Tree, Unlisted, Version
 
 _SIDECARS = re.compile(
     r"\.(idx|index|tfindex|spec|json|pbtxt|crc|md5|sha\d+|dvc|md|rst|pdf|html?|ya?ml|toml|lock)$"

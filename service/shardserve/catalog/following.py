@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shardserve.settings import Settings
+from shardserve.storage.cache import Cache
 from shardserve_client.errors import ShardserveError, UnavailableError
 
-from .cache import Cache
 from .catalog import BaseCatalog, Catalog, Entry
 from .indexer import Shard
 from .reader import Reader
+from .reloading import OUTAGE_SECONDS
 from .snapshot import Snapshot
-from .upkeep import OUTAGE_SECONDS
 
 Key = int
 """The `id`, in the parent, of a part of the catalog that never changes, such as a snapshot."""

@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from shardserve.formats.sniff import format_named_by, sniff
 from shardserve.formats.tally import Tally
+from shardserve.storage.cache import CacheError, Slot
 from shardserve_client.errors import DataError
 
 from .builder import Builder, Indexed, copy_stamp
-from .cache import CacheError, Slot
 from .files import ShardFile
 from .index import Summary, load_index
 from .seals import copy_toggled

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from shardserve.storage.cache import Cache
+from shardserve.storage.objects import in_background, results_of
 from shardserve_client.errors import DataError
 
 from . import published
-from .cache import Cache
 from .files import ShardFile
 from .index import load_index
 from .indexer import Indexer, Shard
-from .objects import in_background, results_of
 from .seals import copy_toggled
 
 

@@ -8,10 +8,9 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardserve.storage.cache import digest
+from shardserve.storage.object_store import bucket_at
 from shardserve_client.errors import DataError
-
-from .buckets import bucket_at
-from .cache import digest
 
 if TYPE_CHECKING:
     from .files import ShardFile

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardserve import native
 from shardserve.formats.columns import Request, most_copies, parse_columns
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
+from shardserve.storage.cache import Cache, stamp_of
 from shardserve_client.columns import Column
 from shardserve_client.errors import (
     DataError,
@@ -26,7 +27,6 @@ from shardserve_client.errors import (
 )
 from shardserve_client.source import describe_place
 
-from .cache import Cache, stamp_of
 from .fetcher import Fetcher
 from .indexer import Shard
 from .seals import seal_of, seals_of

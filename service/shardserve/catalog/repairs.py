@@ -6,12 +6,12 @@ import threading
 from concurrent import futures
 from pathlib import Path
 
+from shardserve.storage.cache import Cache
+from shardserve.storage.objects import in_background
 from shardserve_client.errors import UnavailableError
 
 from .builder import Cancelled
-from .cache import Cache
 from .indexer import Indexer, Shard
-from .objects import in_background
 
 logger = logging.getLogger("shardserve")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from shardserve.formats.columns import Request
 from shardserve.formats.shard import Damage
 from shardserve.formats.sniff import format_named_by, is_placeholder
+from shardserve.storage.cache import Cache, digest
 from shardserve_client.columns import Layout
 from shardserve_client.errors import DataError, RequestError
 from shardserve_client.schema import Schema, find_feature
 from shardserve_client.source import Description, describe_place
 from shardserve_client.specs import Spec, bind
 
-from .cache import Cache, digest
 from .discovery import Found
 from .indexer import Shard
 from .reader import ColumnReader, Reader

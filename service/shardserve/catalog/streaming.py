@@ -7,8 +7,7 @@ from shardserve import native
 from shardserve.formats.compression import Compression, inflate
 from shardserve.formats.framing import HEADER_SIZE, is_header
 from shardserve.formats.scanner import Scanner, Stop
-
-from .ledger import MAX_RANGE_BYTES
+from shardserve.storage.block_cache import MAX_RANGE_BYTES
 
 
 class Unsound(Exception):

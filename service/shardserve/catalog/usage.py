@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .cache import Cache, folder_name
-from .leases import leased_shards
+from shardserve.storage.cache import Cache, folder_name
+from shardserve.storage.leases import leased_shards
 
 PARTS = ("indexes", "inflated", "objects", "converted", "statistics", "demo")
 

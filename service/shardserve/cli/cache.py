@@ -7,8 +7,8 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from shardserve.catalog import usage
-from shardserve.catalog.cache import Cache
 from shardserve.settings import load_settings
+from shardserve.storage.cache import Cache
 from shardserve_client.errors import RequestError
 
 from . import console, options

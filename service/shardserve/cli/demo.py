@@ -3,8 +3,8 @@
 import time
 from functools import partial
 
-from shardserve.catalog.cache import Cache
 from shardserve.settings import Settings, load_settings
+from shardserve.storage.cache import Cache
 from shardserve_client import Client, Raw, ShardserveError
 
 from . import console, options, sample_data

@@ -7,14 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from shardserve.pipeline.inspection.proto_tree import ProtoField
-from shardserve.pipeline.inspection.records import (
-    Presentation,
-    RecordInfo,
-    choose_features,
-    show_record,
-)
-from shardserve.pipeline.inspection.selection import Choice, choose_records
+from shardserve.inspect.proto_tree import ProtoField
+from shardserve.inspect.records import Presentation, RecordInfo, choose_features, show_record
+from shardserve.inspect.selection import Choice, choose_records
 
 from . import console, options
 from .loading import indexed_catalog

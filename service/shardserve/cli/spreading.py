@@ -11,7 +11,7 @@ from typer import Option
 from shardserve.catalog.catalog import Catalog
 from shardserve.convert.reading import Reading, Report
 from shardserve.convert.sources import expand
-from shardserve.pipeline.statistics.compute import Digester
+from shardserve.inspect.statistics.compute import Digester
 
 from . import console
 

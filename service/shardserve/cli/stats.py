@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.pipeline.statistics.report import Distribution, FeatureStatistics, Statistics
-from shardserve.pipeline.statistics.store import StatisticsStore
+from shardserve.inspect.statistics.report import Distribution, FeatureStatistics, Statistics
+from shardserve.inspect.statistics.store import StatisticsStore
 
 from . import console, options, spreading
 from .loading import indexed_catalog

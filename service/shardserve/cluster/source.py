@@ -9,7 +9,7 @@ import pyarrow as pa
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from shardserve.api.arrow import record_batch
+from shardserve.api.encoders.arrow import record_batch
 from shardserve_client import Dataset
 from shardserve_client.specs import Features, choose_specs
 

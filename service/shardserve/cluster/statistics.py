@@ -12,15 +12,15 @@ from itertools import accumulate, groupby, islice
 
 import numpy as np
 
-from shardserve.catalog.cache import Cache
 from shardserve.catalog.files import ShardFile
 from shardserve.catalog.indexer import Indexer, Shard
 from shardserve.catalog.reader import Reader
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.pipeline.inspection.scanning import Runs, read_run
-from shardserve.pipeline.statistics.features import Digest, digest
+from shardserve.inspect.scanning import Runs, read_run
+from shardserve.inspect.statistics.features import Digest, digest
 from shardserve.pipeline.views.selection import Everything
 from shardserve.settings import load_settings
+from shardserve.storage.cache import Cache
 from shardserve_client.errors import DataError
 
 from .tasks import Cluster

@@ -20,10 +20,10 @@ from typing import Any
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from shardserve.catalog.cache import Cache, stamp_of
 from shardserve.catalog.discovery import split_source
-from shardserve.catalog.leases import leased_shards
 from shardserve.settings import DatasetSettings, Settings
+from shardserve.storage.cache import Cache, stamp_of
+from shardserve.storage.leases import leased_shards
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
 from .conversion import convert

@@ -60,4 +60,5 @@ def for_each(work: Callable[[int], Any], count: int, in_parallel: bool = True) -
 
 def _in_context(work: Callable[[Item], T]) -> Callable[[Item], T]:
     """The same work, seeing this thread's context variables wherever it runs."""
-    return partial(copy_context().run, work)
+    context = copy_context()
+    return lambda item: context.run(work, item)

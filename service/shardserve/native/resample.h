@@ -1,4 +1,4 @@
-/* Separable image resampling. pipeline/decode/resample.py makes the taps, and is the twin. */
+/* Separable image resampling. decode/resize.py makes the taps, and is the twin. */
 #ifndef SHARDSERVE_RESAMPLE_H
 #define SHARDSERVE_RESAMPLE_H
 

@@ -8,9 +8,11 @@ from itertools import islice, pairwise
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.decode import Decoder
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import BatchMemory, claim
+from shardserve.execution.meter import meter
 from shardserve_client import wire
 from shardserve_client.arguments import whole_number
 from shardserve_client.batch import DATASETS, SOURCES, BatchBuilder
@@ -21,14 +23,12 @@ from shardserve_client.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 from shardserve_client.views import joint_fingerprint
 
-from .buckets import Buckets
-from .decode import Decoder
+from .bucketing import Buckets
 from .lengths import Lengths
 from .lookahead import with_lookahead
-from .meter import meter
 from .packing import Packer
 from .plan import Plan
-from .shuffles import Shuffle
+from .shuffle import Shuffle
 from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
 from .views.tables import Table

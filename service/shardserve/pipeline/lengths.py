@@ -6,7 +6,7 @@ import numpy as np
 
 from shardserve_client.schema import find_feature
 
-from .shuffles import Shuffle
+from .shuffle import Shuffle
 from .views.mix import Epochs
 from .views.ops import Unit
 from .views.pinning import measured_in

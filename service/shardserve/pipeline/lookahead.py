@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardserve.catalog.fetcher import PAGE_BYTES, Fetcher
-from shardserve.catalog.objects import in_background
+from shardserve.storage.objects import in_background
 from shardserve_client.columns import offsets_of
 from shardserve_client.errors import RequestError, ShardserveError
 
 from .readahead import with_readahead
-from .shuffles import WINDOW_BLOCKS, Shuffle, window_span
+from .shuffle import WINDOW_BLOCKS, Shuffle, window_span
 from .views.mix import Epochs
 from .views.selection import Numbers
 

@@ -22,8 +22,8 @@ from shardserve_client.schedule import Cursor, Schedule, Step
 from shardserve_client.specs import Spec
 
 from .lengths import Lengths, window_around
-from .order import permute
-from .shuffles import Shuffle
+from .permutation import permute
+from .shuffle import Shuffle
 from .views.mix import Epochs
 from .views.selection import Numbers
 

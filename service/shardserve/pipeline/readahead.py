@@ -9,7 +9,7 @@ from collections import deque
 
 import numpy as np
 
-from .shuffles import Shuffle, window_span
+from .shuffle import Shuffle, window_span
 from .views.mix import Epochs
 from .views.selection import Numbers
 

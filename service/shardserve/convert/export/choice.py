@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.pipeline.order import permute
+from shardserve.pipeline.permutation import permute
 from shardserve.pipeline.views import Op, Sample, Selection, Split, Where, select
 from shardserve_client.errors import RequestError
 

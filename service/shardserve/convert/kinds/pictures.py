@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from shardserve.pipeline.decode.geometry import Axis, Geometry
-from shardserve.pipeline.decode.resample import render
+from shardserve.decode.augment import Axis, Geometry
+from shardserve.decode.resize import render
 from shardserve_client.columns import Array
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from shardserve_client.errors import RequestError
 
-from ..order import permute
-from ..shuffles import Shuffle
+from ..permutation import permute
+from ..shuffle import Shuffle
 from .joined import JoinedTable
 from .selection import Numbers, Selection
 from .tables import Table, key_of

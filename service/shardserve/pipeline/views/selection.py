@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardserve_client.columns import offsets_of
 
-from ..order import permute
+from ..permutation import permute
 
 Numbers = NDArray[np.int64]
 

@@ -16,8 +16,8 @@ from shardserve_client.errors import RecordIndexError, RequestError
 from shardserve_client.schema import find_feature
 from shardserve_client.views import Cuts, cuts_after
 
-from ..order import permute
-from ..shuffles import Shuffle
+from ..permutation import permute
+from ..shuffle import Shuffle
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
 from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardserve_client.columns import Array, Column, Layout, offsets_of, stored_values
 from shardserve_client.schema import Feature
 
-from ..order import mix_bits
+from ..permutation import mix_bits
 from .selection import Numbers
 
 

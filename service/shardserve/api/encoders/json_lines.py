@@ -1,0 +1,54 @@
+"""Batches as JSON Lines: a line for each record.
+
+The format has no end marker. So a batch's last line is finished only by the next write, and a
+stream that stops between batches does not parse.
+"""
+
+import json
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from shardserve.inspect.tables import Tables, columns_of
+from shardserve.pipeline.job import Job
+from shardserve_client.errors import ShardserveError, to_problem
+from shardserve_client.lossless import MAX_EXACT_INTEGER, to_json
+from shardserve_client.ragged import Ragged
+from shardserve_client.schedule import Cursor, Step
+from shardserve_client.wire import Piece
+
+from ..body import Fatal, Unfinished
+
+_TIGHT = (",", ":")
+_MAX_BATCH_BYTES = 128 << 20
+"""As lists and then as text, a batch takes many times its own size."""
+
+
+class JsonLinesEncoder:
+    def __init__(self, job: Job, media_type: str) -> None:
+        self.media_type = media_type
+        self._tables = Tables(job, _MAX_BATCH_BYTES)
+
+    def batch(self, step: Step, previous: Cursor) -> list[Piece]:
+        batch = self._tables.batch(step)
+        columns = {name: _rows(values) for name, values in columns_of(batch).items()}
+        rows = compress(zip(*columns.values(), strict=True), batch.mask)
+        lines = (
+            json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) for row in rows
+        )
+        return [Unfinished("".join(f"{line}\n" for line in lines).encode())]
+
+    def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
+        if error is None:
+            return []
+        return [Fatal(f"error: {json.dumps(to_problem(error))}\n".encode())]
+
+
+def _rows(column: Any) -> Any:
+    """Most columns hold only plain numbers, and need no look at each."""
+    items = column
+    while isinstance(items, Ragged):
+        items = items.values
+    is_plain = items.dtype != object and (np.abs(items.astype(float)) <= MAX_EXACT_INTEGER).all()
+    return column.tolist() if is_plain else to_json(column.tolist())

@@ -1,0 +1,84 @@
+"""Routes that stream batches."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from shardserve.pipeline.job import Job
+from shardserve.pipeline.plan import Order, Plan, View
+from shardserve.pipeline.views import Op, Where
+from shardserve.pipeline.views.resolve import resolve
+from shardserve_client import wire
+
+from .. import tasks
+from ..encoders.choice import ARROW, JSON_LINES, choose_encoder
+from ..stream import BatchResponse
+from ..visible import VisibleCatalog
+from .dependencies import TheCatalog
+
+router = APIRouter(prefix="/v1", tags=["batches"])
+
+_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "A frame for each batch, then a last one.",
+        "content": {wire.MEDIA_TYPE: {}, ARROW: {}, JSON_LINES[0]: {}},
+    }
+}
+
+
+class BatchQuery(Order):
+    features: list[str] | None = Field(None, description="Names, repeated or joined by commas.")
+    fingerprint: str | None = None
+    where: str | None = Field(None, description="Keep the records that match this expression.")
+
+
+class Count(BaseModel):
+    count: int
+
+
+@router.post("/count/records")
+async def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
+    work = partial(resolve, view, catalog.snapshot)
+    return Count(count=(await tasks.run(request, work, tasks.preferred_wait(request))).count)
+
+
+@router.post("/count/steps")
+async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
+    def count() -> Count:
+        return Count(count=Job(catalog.snapshot, plan).count_steps())
+
+    return await tasks.run(request, count, tasks.preferred_wait(request))
+
+
+@router.post("/batches", response_class=Response, responses=_RESPONSES)
+async def stream_plan(request: Request, catalog: TheCatalog, plan: Plan) -> Response:
+    return await _respond(request, catalog, plan, await request.body())
+
+
+@router.get("/datasets/{name}/batches", response_class=Response, responses=_RESPONSES)
+async def stream_dataset(
+    request: Request, catalog: TheCatalog, name: str, query: Annotated[BatchQuery, Query()]
+) -> Response:
+    snapshot = catalog.snapshot(name, query.fingerprint)
+    features = query.features and [
+        feature
+        for given in query.features
+        for feature in ([given] if given in snapshot.schema else given.split(","))
+    ]
+    ops: list[Op] = [] if query.where is None else [Where(expression=query.where)]
+    plan = Plan(
+        view=View(dataset=name, fingerprint=snapshot.fingerprint, ops=ops),
+        features=features,
+        **query.model_dump(include=set(Order.model_fields)),
+    )
+    return await _respond(request, catalog, plan, request.url.query.encode())
+
+
+async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, asked: bytes) -> Response:
+    request.app.state.streams.require_room()
+    work = partial(Job, catalog.snapshot, plan)
+    job = await tasks.run(request, work, tasks.preferred_wait(request))
+    encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
+    return BatchResponse(job, encoder, request.app.state.streams)

@@ -1,0 +1,68 @@
+"""The route for a dataset's statistics."""
+
+import contextlib
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import ConfigDict, Field
+
+from shardserve.inspect.statistics.report import Statistics
+from shardserve.inspect.statistics.store import StatisticsStore
+
+from .. import tasks
+from .dependencies import TheSnapshot
+
+router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
+
+_GRACE_SECONDS = 15
+
+
+class StatisticsInfo(Statistics):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {
+                    "name": "clicks",
+                    "fingerprint": "5e0c41d7a2b94f38816c07de93ab52f1",
+                    "records": 200_000,
+                    "status": "computing",
+                    "progress": 0.4,
+                }
+            ]
+        }
+    )
+
+    name: str
+    fingerprint: str
+    records: int
+    status: Literal["computing", "ready"]
+    progress: float = Field(description="From 0 to 1.")
+
+
+@router.get(
+    "/{name}/stats", responses={202: {"model": StatisticsInfo, "description": "Ask again."}}
+)
+async def get_statistics(
+    request: Request,
+    response: Response,
+    snapshot: TheSnapshot,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the result.")] = 10,
+) -> StatisticsInfo:
+    """Statistics of every record. They are computed while somebody keeps asking."""
+    store: StatisticsStore = request.state.statistics
+    computation = store.request(snapshot)
+    if not computation.result:
+        with contextlib.suppress(tasks.Computing):
+            work = partial(store.compute, computation)
+            await tasks.run(request, work, wait, computation, _GRACE_SECONDS)
+    if not (result := computation.result):
+        response.status_code, response.headers["Retry-After"] = 202, "1"
+    return StatisticsInfo(
+        name=snapshot.name,
+        fingerprint=snapshot.fingerprint,
+        records=snapshot.records,
+        status="ready" if result else "computing",
+        progress=1 if result else computation.progress,
+        **dict(result or {}),
+    )

@@ -1,0 +1,1 @@
+"""Where bytes come from: the local disk or an object store, and the cache folder."""

@@ -1,0 +1,286 @@
+"""The cache folder: an index for each shard, and copies of data within a budget.
+
+Each shard has a folder, named by a hash of its path. The files in it are named by a hash of
+the shard's size and times, and an index also by a hash of the records that it lists, so a name
+never stands for two contents, whoever shares the cache.
+"""
+
+import contextlib
+import gc
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+from weakref import WeakSet, WeakValueDictionary
+
+from filelock import FileLock
+
+from shardserve_client.errors import ShardserveError
+
+from .block_cache import Ledger
+
+FORMAT_VERSION = 2
+
+_FREE_DISK_MARGIN = 64 << 20
+
+
+class CacheError(ShardserveError):
+    code = "cache_error"
+    status = 507
+
+
+def stamp_of(path: Path) -> str:
+    """Changes with the file. The change time catches a rewrite that restores the other."""
+    status = path.stat()
+    return digest(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode())
+
+
+def folder_name(shard: Path) -> str:
+    return digest(os.fsencode(shard.resolve()))
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Where one version of one shard is cached. Its copy is not evicted while this lives."""
+
+    folder: Path
+    stamp: str
+    mirrors: Path
+    records: str = ""
+    """Once an index is known, the start of its digest."""
+    origin: "Slot | None" = None
+    """Keeps alive the slot by which the cache knows that this version is in use."""
+
+    def listing(self, digest: str) -> "Slot":
+        return replace(self, records=digest[:32], origin=self.origin or self)
+
+    def indexed(self) -> "Slot":
+        """With the index that is there, if there is one."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.folder):  # noqa: PTH208
+                if name.startswith(self.stamp) and name.endswith(".index"):
+                    return self.listing(name.split(".")[1])
+        return self
+
+    @property
+    def index(self) -> Path:
+        return self.folder / f"{self.stamp}.{self.records}.index"
+
+    @property
+    def mirror(self) -> Path:
+        """Used only for an object in a store."""
+        return self.mirrors / f"{self.folder.name}-{self.stamp}.mirror"
+
+    @property
+    def inflated(self) -> Path:
+        return self.folder / f"{self.stamp}.inflated"
+
+    @property
+    def lock(self) -> Path:
+        return self.folder / "lock"
+
+
+_slots_in_use: WeakSet[Slot] = WeakSet()
+_lock = threading.Lock()
+
+
+def _unlock() -> None:
+    """A forked reader may have to repair the cache, and the lock's holder is not forked."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
+
+class Cache:
+    def __init__(self, folder: Path, budget: int, checks: bool = True) -> None:
+        """With `checks`, a folder that cannot be written is an error at once."""
+        self.folder = folder
+        self.ledger = Ledger(folder)
+        self.outage_seconds = 60.0
+        """How long a read waits for a store that is down."""
+        self.hits = self.misses = self.fetched_bytes = 0
+        """Batches from a store that needed no fetch or needed one, and the bytes fetched."""
+        self._budget = budget
+        self._shards = folder / f"shards-v{FORMAT_VERSION}"
+        self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
+        self._used: int | None = None
+        self._has_collected = False
+        if checks:
+            with self.writing():
+                self._shards.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self._shards).close()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheError(
+                f"Cannot write to the cache folder {self.folder} ({error.strerror}); "
+                "choose another with --cache-dir."
+            ) from error
+
+    def slot(self, shard: Path, stamp: str | None = None) -> Slot:
+        return self._own_slot(folder_name(shard), stamp or stamp_of(shard))
+
+    def adopt(self, slot: Slot) -> Slot:
+        """Another process's slot, as one that is in use here."""
+        return self._own_slot(slot.folder.name, slot.stamp).listing(slot.records)
+
+    def _own_slot(self, name: str, stamp: str) -> Slot:
+        with _lock:
+            if (slot := self._own_slots.get((name, stamp))) is None:
+                slot = Slot(self._shards / name, stamp, self.ledger.folder)
+                self._own_slots[name, stamp] = slot
+                _slots_in_use.add(slot)
+        return slot
+
+    def clear(self, slot: Slot) -> None:
+        """Remove what is unfinished, and versions that we do not use. The caller holds the lock."""
+        for path in slot.folder.iterdir():
+            is_used = (slot.folder.name, path.name.partition(".")[0]) in self._own_slots
+            if path != slot.lock and (path.suffix == ".partial" or not is_used):
+                path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def create(self, path: Path) -> Iterator[BinaryIO]:
+        """A file that appears whole or not at all."""
+        with self._draft(path) as file:
+            yield file
+            with self.writing():
+                file.flush()
+                os.fsync(file.fileno())
+                Path(file.name).replace(path)
+
+    @contextlib.contextmanager
+    def create_index(self, slot: Slot, digest_of: Callable[[], str]) -> Iterator[BinaryIO]:
+        """The same, in place of any other index of the slot. Its checksum spares it an fsync."""
+        with self._draft(slot.index) as file:
+            yield file
+            with self.writing():
+                file.flush()
+                old, new = slot.indexed().index, slot.listing(digest_of()).index
+                if old != new:
+                    old.unlink(missing_ok=True)
+                Path(file.name).replace(new)
+
+    @contextlib.contextmanager
+    def _draft(self, path: Path) -> Iterator[BinaryIO]:
+        # A lock whose file has been deleted excludes nobody, so no two writers share a name.
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+        with self.writing():
+            file = partial.open("wb")
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                file.close()
+            partial.unlink(missing_ok=True)
+
+    def reserve(self, size: int, held: int, purpose: str) -> None:
+        """Claim room for `size` bytes on top of `held`, evicting idle copies, oldest first."""
+        with _lock:
+            self._used = self._inflated_bytes()
+            if self._shortfall(self._used + size, size) > 0:
+                self._evict(size)
+            with self.writing():  # Fetched ranges give way, as they can be fetched again.
+                if (left := self._budget - self._used - size) >= 0:
+                    self.ledger.shrink(min(left, self.ledger.totals()[0] + self._free() - size))
+            if (short := self._shortfall(self._used + size, size)) > 0:
+                over = self._used + size > self._budget
+                limit = f"its budget of {self._budget:,} bytes" if over else "the disk's free space"
+                raise CacheError(
+                    f"{purpose} needs at least {held + size:,} bytes in the cache at "
+                    f"{self.folder}, which would exceed {limit} by {short:,}; "
+                    "see --cache-size and --cache-dir.",
+                    "cache_full",
+                )
+            self._used += size
+
+    def release(self, size: int) -> None:
+        with _lock:
+            self._used = max(0, (self._used or 0) - size)
+
+    def room(self, wanted: int = 0) -> int:
+        """The bytes that fetched ranges may take. Idle copies are evicted for those `wanted`."""
+        with self.writing():
+            held = self.ledger.totals()[0]
+            if self._limit(held) < wanted and self._inflated_bytes():
+                with _lock:
+                    self._evict(wanted)
+            return max(0, self._limit(held))
+
+    def describe_room(self) -> str:
+        room = self.room()
+        is_disk = room < self._budget - self._inflated_bytes()
+        cause = "the disk's free space" if is_disk else "--cache-size"
+        return f"{cause} leaves {room:,} at {self.folder}"
+
+    def require(self, size: int, purpose: str) -> None:
+        if self.room(size) < size:
+            raise CacheError(
+                f"{purpose} needs {size:,} bytes in the cache, and {self.describe_room()}.",
+                "cache_full",
+            )
+
+    def keep(self, mirror: Path, start: int, data: bytes, evicts: bool) -> bool:
+        """Put a fetched range in its mirror, if there is room."""
+        with self.writing():
+            return self.ledger.add(mirror, start, data, self._limit, evicts)
+
+    def _limit(self, held: int) -> int:
+        return min(self._budget - self._inflated_bytes(), held + self._free())
+
+    def _free(self) -> int:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return shutil.disk_usage(self.folder).free - _FREE_DISK_MARGIN
+
+    def _inflated_bytes(self) -> int:
+        if self._used is None:
+            self._used = sum(status.st_size for status in self._copies().values())
+        return self._used
+
+    def _shortfall(self, total: int, size: int) -> int:
+        return max(total - self._budget, size - self._free())
+
+    def _copies(self) -> dict[Path, os.stat_result]:
+        """Of any format version, so that those an upgrade leaves behind can be evicted."""
+        copies = {}
+        for path in self.folder.glob("shards-v*/*/*.inflated*"):
+            with contextlib.suppress(OSError):
+                copies[path] = path.stat()
+        return copies
+
+    def _evict(self, size: int) -> None:
+        """Another server that has mapped an evicted copy goes on reading it."""
+        copies = self._copies()
+        self._used = sum(status.st_size for status in copies.values())
+        if not self._has_collected:  # A dropped dataset holds its slots in a reference cycle.
+            self._has_collected = True
+            gc.collect()
+        busy = {slot.inflated for slot in _slots_in_use}
+        for path in sorted(copies, key=lambda p: (p.suffix != ".partial", copies[p].st_atime)):
+            if self._shortfall(self._used + size, size) <= 0:
+                return
+            if path not in busy and _remove_copy(path):
+                self._used -= copies[path].st_size
+
+
+def _remove_copy(path: Path) -> bool:
+    """Unless it is being made or indexed. A killed process leaves a part, but no lock."""
+    with contextlib.suppress(OSError), FileLock(path.with_name("lock"), timeout=0):
+        path.unlink(missing_ok=True)
+        return True
+    return False
