@@ -4,6 +4,7 @@ from ._version import __version__
 from .aio import AsyncClient, AsyncDataset, AsyncStream
 from .batch import Batch
 from .client import Client
+from .core.schema import Feature, Schema
 from .dataset import Dataset
 from .errors import (
     DataError,
@@ -15,7 +16,6 @@ from .errors import (
 )
 from .mixing import mix
 from .ragged import Ragged
-from .schema import Feature, Schema
 from .specs import (
     Audio,
     Boxes,

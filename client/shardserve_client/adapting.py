@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .batch import Batch
-from .columns import Array
+from .core.columns import Array
 from .errors import DataError, RequestError
 
 PER_ROW = ("mask", "indices", "sources")

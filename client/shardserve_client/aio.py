@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from .batch import Batch, BatchBuilder
 from .client import Client
+from .core.schema import Schema
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .mapping import Stage
 from .packing import Pack, PackedBuilder
-from .schema import Schema
 from .specs import Features, Spec, choose_specs
 from .stats import Stats
 from .stream import Stream

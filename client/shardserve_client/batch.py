@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from . import wire
+from .core import wire
+from .core.schema import Schema
+from .core.views import seed_number
 from .errors import DataError, RequestError, RowError
 from .ragged import Ragged
-from .schema import Schema
 from .specs import Output, Spec, bind
-from .views import seed_number
 
 SOURCES = ":sources"
 DATASETS = ":datasets"

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from .connection import Address, Connection
 from .dataset import Dataset
 from .errors import RequestError
-from .remote import RemoteSource
+from .http.connection import Address, Connection
+from .http.remote import RemoteSource
 
 
 class Client:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .adapting import is_numeric, require_dense
-from .columns import Array
+from .core.columns import Array
 from .ragged import Ragged
 
 IGNORE_INDEX = -100

@@ -7,20 +7,21 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from . import display, pins, views
-from .arguments import one_of, whole_number
+from . import display
 from .batch import BatchBuilder
-from .columns import Array
+from .core import pins, views
+from .core.arguments import one_of, whole_number
+from .core.columns import Array
+from .core.reshaping import rename_features
+from .core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
+from .core.schema import Schema, find_feature
+from .core.source import PLAN_VERSION, Description, Plan, Source
+from .core.wire import Frame
 from .errors import DataError, RecordIndexError, RequestError
 from .packing import Pack, PackedBuilder
 from .ranks import Rank, choose_world
-from .reshaping import rename_features
-from .schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
-from .schema import Schema, find_feature
-from .source import PLAN_VERSION, Description, Plan, Source
 from .specs import Features, Spec, choose_specs, spec_to_json
 from .stream import Stream
-from .wire import Frame
 
 PREFETCH_BYTES = 64 << 20
 _PROBED_RECORDS = 32

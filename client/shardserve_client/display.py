@@ -5,8 +5,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .core.schema import Feature, Schema
     from .dataset import Dataset
-    from .schema import Feature, Schema
 
 HEADINGS = ("feature", "type", "length", "steps", "bytes", "present")
 

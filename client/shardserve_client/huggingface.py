@@ -18,9 +18,9 @@ import numpy as np
 
 from .adapting import needing
 from .batch import Batch
+from .core.schedule import Schedule
 from .dataset import Dataset
 from .errors import DataError, RequestError
-from .schedule import Schedule
 from .specs import Features
 from .stream import Stream
 

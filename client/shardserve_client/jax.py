@@ -6,7 +6,7 @@ from typing import Any
 
 from .adapting import PER_FEATURE, convert_batch, is_numeric, narrowed, needing
 from .batch import Batch
-from .columns import Array
+from .core.columns import Array
 from .errors import RequestError
 from .stream import Stream
 

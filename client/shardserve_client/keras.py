@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .adapting import narrowed, needing, require_dense
-from .arguments import whole_number
 from .batch import Batch
+from .core.arguments import whole_number
+from .core.state import Bookmark
 from .dataset import Dataset
 from .errors import RecordIndexError, RequestError, unknown_name
-from .state import Bookmark
 from .stream import Stream
 
 with needing("keras"):

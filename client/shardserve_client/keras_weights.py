@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from .columns import Array
+from .core.columns import Array
 from .errors import RequestError
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import TypeVar
 
-from . import views
 from .aio import AsyncDataset
-from .arguments import whole_number
+from .core import views
+from .core.arguments import whole_number
+from .core.reshaping import merge_presets, merge_schemas
+from .core.source import Description
 from .dataset import Dataset
 from .errors import RequestError
-from .reshaping import merge_presets, merge_schemas
-from .source import Description
 
 D = TypeVar("D", Dataset, AsyncDataset)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from . import wire
-from .arguments import whole_number
 from .batch import Batch, BatchBuilder
-from .columns import Array, offsets_of
+from .core import wire
+from .core.arguments import whole_number
+from .core.columns import Array, offsets_of
+from .core.schema import Schema
 from .errors import DataError, RequestError, RowError, unknown_name
 from .ragged import Ragged
-from .schema import Schema
 from .specs import Padded, Spec, VarLen
 
 ROW_SIZES = ":row_sizes"

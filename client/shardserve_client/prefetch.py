@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any
 
 from .batch import Batch
-from .columns import reuse_freed_memory
+from .core.columns import reuse_freed_memory
+from .core.source import Frames
+from .core.state import Bookmark
+from .core.wire import Frame
 from .mapping import Mapper, Stage
-from .source import Frames
-from .state import Bookmark
 from .stats import Meter
-from .wire import Frame
 
 _OBJECT_BYTES = 40
 _FEATURE_BYTES = 500

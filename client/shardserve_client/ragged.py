@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .arguments import whole_number
-from .columns import Array, offsets_of
+from .core.arguments import whole_number
+from .core.columns import Array, offsets_of
 from .errors import RequestError
 
 

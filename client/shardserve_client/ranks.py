@@ -5,7 +5,7 @@ import sys
 import warnings
 from typing import Literal, NamedTuple
 
-from .arguments import whole_number
+from .core.arguments import whole_number
 from .errors import RequestError
 
 Rank = int | Literal["auto"] | None

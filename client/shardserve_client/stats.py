@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .wire import Frame
+from .core.wire import Frame
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,11 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
-from .arguments import whole_number
 from .batch import Batch, BatchBuilder
-from .errors import RequestError
-from .mapping import Stage
-from .prefetch import Prefetcher
-from .schedule import Schedule
-from .source import Plan, Source
-from .state import (
+from .core.arguments import whole_number
+from .core.schedule import Schedule
+from .core.source import Plan, Source
+from .core.state import (
     Bookmark,
     bookmark_after,
     bookmark_of,
@@ -25,8 +22,11 @@ from .state import (
     resumed_with,
     to_state,
 )
+from .core.wire import Frame
+from .errors import RequestError
+from .mapping import Stage
+from .prefetch import Prefetcher
 from .stats import Meter, Stats
-from .wire import Frame
 
 
 class Stream:

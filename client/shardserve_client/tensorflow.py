@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .adapting import PER_FEATURE, PER_ROW, needing
-from .arguments import one_of
 from .batch import Batch
+from .core.arguments import one_of
 from .dataset import Dataset
 from .errors import RequestError
 from .ragged import Ragged

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from shardserve_client import wire
+from shardserve_client.core import wire
 from support import Server, example, framed, masked, numbered, write_file, write_shard
 
 AWKWARD = {

@@ -12,7 +12,7 @@ from shardserve.catalog import reader
 from shardserve.formats import framing
 from shardserve.formats.columns import Request
 from shardserve.formats.scanner import NativeScanner, ReferenceScanner, Stop
-from shardserve_client.columns import Layout
+from shardserve_client.core.columns import Layout
 from support import field, framed, header, write_shard
 
 

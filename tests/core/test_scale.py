@@ -23,8 +23,8 @@ from shardserve.pipeline.plan import Plan, View
 from shardserve.pipeline.shuffle import Shuffle, window_span
 from shardserve.settings import load_settings
 from shardserve.storage.cache import Cache
-from shardserve_client.columns import Layout
-from shardserve_client.wire import INDICES, mask
+from shardserve_client.core.columns import Layout
+from shardserve_client.core.wire import INDICES, mask
 from support import field, framed, header, ids, numbered, varint, write_file, write_shard
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own counters")

@@ -16,7 +16,7 @@ import soundfile
 from PIL import Image
 
 import shardserve_client as ss
-from shardserve_client import wire
+from shardserve_client.core import wire
 from support import Server, field, framed, header, varint, wait_until, write_file, write_shard
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")]
@@ -277,7 +277,7 @@ def test_a_sidecar_too_large_or_too_deep_is_set_aside(server, number):
 
 READ_A_FRAME = """
 import sys
-from shardserve_client import wire
+from shardserve_client.core import wire
 try:
     wire.read_frame(sys.stdin.buffer.readinto)
 except wire.FrameError as error:

@@ -12,7 +12,7 @@ from faulty_proxy import DOWN, UP, Fault, FaultyProxy
 
 import shardserve
 import shardserve_client as ss
-from shardserve_client import seal
+from shardserve_client.core import checksum
 from support import Server, wait_until, write_shard
 
 COUNT = 37
@@ -41,7 +41,7 @@ def server(shards):
 @pytest.fixture
 def proxy(server, monkeypatch):
     monkeypatch.setenv("SHARDSERVE_TOKEN", "sesame")
-    monkeypatch.setattr("shardserve_client.retry._jitter.uniform", lambda low, high: 0.01)
+    monkeypatch.setattr("shardserve_client.http.retry._jitter.uniform", lambda low, high: 0.01)
     with FaultyProxy(server) as proxy:
         yield proxy
 
@@ -161,7 +161,7 @@ def test_the_seal_never_changes(server):
 
 def test_a_server_that_seals_nothing_is_believed(proxy, monkeypatch):
     expected = everything(proxy.url)
-    monkeypatch.setattr(seal, "HEADER", "Not-Sent")
+    monkeypatch.setattr(checksum, "HEADER", "Not-Sent")
     assert everything(proxy.url) == expected
     with pytest.raises(ss.NotFoundError, match="Did you mean 'heavy'"):
         ss.Client(proxy.url).dataset("heave")

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import safetensors.numpy
 
-from shardserve_client import wire
+from shardserve_client.core import wire
 from support import framed, header
 
 from .mutations import EDGES, mutate_bytes, mutate_json

@@ -9,7 +9,7 @@ from shardserve.catalog import reader
 from shardserve.catalog.catalog import Catalog
 from shardserve.formats.columns import Request
 from shardserve.settings import load_settings
-from shardserve_client.columns import Layout, stored_values
+from shardserve_client.core.columns import Layout, stored_values
 from shardserve_client.errors import DataError
 from support import field, varint
 

@@ -14,7 +14,7 @@ import shardserve
 import shardserve_client as ss
 from shardserve.formats import scanner, tally
 from shardserve.formats.tensor import decode_tensor
-from shardserve_client import wire
+from shardserve_client.core import wire
 from shardserve_client.specs.raw import Misfit
 from support import ROOT, entry, feature, field, framed, ids, write_file, write_shard
 

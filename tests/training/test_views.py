@@ -10,7 +10,7 @@ import pytest
 from training_support import ROWS, all_ids, plain, row
 
 import shardserve_client as ss
-from shardserve_client.reshaping import rename_features
+from shardserve_client.core.reshaping import rename_features
 from support import Server, example, numbered, write_shard
 
 EVERY = list(range(ROWS))

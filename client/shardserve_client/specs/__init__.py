@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from ..core.schema import Schema, find_feature
 from ..errors import RequestError
-from ..schema import Schema, find_feature
 from .arrays import Audio, Tensor
 from .base import Binding, Output, Spec, spec_from_json, spec_to_json
 from .boxes import Boxes

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import one_of, whole_number
-from ..columns import Column, Layout
+from ..core.arguments import one_of, whole_number
+from ..core.columns import Column, Layout
+from ..core.schema import Schema, find_feature
 from ..errors import RequestError
 from ..ragged import Ragged
-from ..schema import Schema, find_feature
 from . import decoded
 from .base import Binding, Output, Spec, as_tuple, require_possible
 from .numbers import numeric_dtype

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..arguments import whole_number
-from ..columns import Array, Column, Layout
+from ..core.arguments import whole_number
+from ..core.columns import Array, Column, Layout
+from ..core.lossless import from_tagged, to_tagged
+from ..core.schema import Schema
 from ..errors import RequestError, RowError, unknown_name
-from ..lossless import from_tagged, to_tagged
 from ..ragged import Ragged
-from ..schema import Schema
 
 _MAX_AXES = 60
 _MAX_VALUES = 1 << 40

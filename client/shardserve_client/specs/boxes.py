@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from ..arguments import one_of
-from ..columns import Array, Column, Layout, offsets_of
+from ..core.arguments import one_of
+from ..core.columns import Array, Column, Layout, offsets_of
+from ..core.schema import Schema, find_feature
 from ..errors import RequestError, RowError, unknown_name
 from ..ragged import Ragged
-from ..schema import Schema, find_feature
 from . import rows
 from .base import Binding, Output, Spec
 from .images import Pixels

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arguments import one_of
-from ..columns import Array, Column, Layout, object_array
+from ..core.arguments import one_of
+from ..core.columns import Array, Column, Layout, object_array
+from ..core.schema import Feature
 from ..errors import RowError
 from ..ragged import Ragged
-from ..schema import Feature
 from . import rows
 from .base import Output
 from .numbers import Numeric

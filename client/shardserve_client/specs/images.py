@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arguments import one_of, whole_number
-from ..columns import Column, Layout
+from ..core.arguments import one_of, whole_number
+from ..core.columns import Column, Layout
+from ..core.schema import Schema, find_feature
 from ..errors import RequestError
-from ..schema import Schema, find_feature
 from .base import Binding, Output, as_shape, as_tuple
 from .decoded import (
     Decoded,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import Array
+from ..core.columns import Array
 from ..errors import RequestError, RowError
 from .base import Spec, frozen
 

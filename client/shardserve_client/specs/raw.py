@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arguments import one_of, whole_number
-from ..columns import Array, Column, Layout, offsets_of, packed_bytes
+from ..core.arguments import one_of, whole_number
+from ..core.columns import Array, Column, Layout, offsets_of, packed_bytes
+from ..core.schema import Feature, Schema, find_feature
 from ..errors import RequestError
-from ..schema import Feature, Schema, find_feature
 from .base import Binding, Output, as_tuple, require_possible
 from .decoded import Decoded, Faults, arrange, default_item, owners, values_layout
 from .numbers import numeric_dtype

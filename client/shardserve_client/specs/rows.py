@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..columns import Array, Column, offsets_of
+from ..core.columns import Array, Column, offsets_of
 from ..errors import RequestError, RowError
 from ..ragged import Ragged
 from .numbers import checked_cast

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..columns import Column, object_array, stored_values
+from ..core.columns import Column, object_array, stored_values
+from ..core.schema import Schema, find_feature
 from ..errors import RequestError
-from ..schema import Schema, find_feature
 from . import rows
 from .base import Binding, Output, Spec
 from .decoded import arrange, values_layout

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ..adapting import PER_FEATURE, PER_ROW, convert_batch, is_numeric
-from ..arguments import whole_number
 from ..batch import Batch
+from ..core.arguments import whole_number
 from ..errors import RequestError
 from ..ragged import Ragged
 

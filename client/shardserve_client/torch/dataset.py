@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..adapting import convert_batch
-from ..arguments import whole_number
 from ..batch import Batch
+from ..core.arguments import whole_number
+from ..core.schedule import MAX_EVERY
+from ..core.state import Bookmark, to_state
 from ..dataset import Dataset
 from ..errors import RequestError
-from ..schedule import MAX_EVERY
-from ..state import Bookmark, to_state
 from ..stream import Stream
 from .batch import TorchBatch, as_tensors
 from .callers import find_caller

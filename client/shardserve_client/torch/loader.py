@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..adapting import PER_FEATURE, PER_ROW, convert_batch
-from ..arguments import one_of, whole_number
 from ..batch import Batch
+from ..core.arguments import one_of, whole_number
+from ..core.state import Bookmark, resume_plan
 from ..dataset import Dataset
 from ..errors import RequestError
 from ..ranks import detect
-from ..state import Bookmark, resume_plan
 from ..stream import Stream
 from . import lightning
 from .batch import TorchBatch, as_jagged_tensors

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..schedule import MAX_EVERY
-from ..state import Bookmark
+from ..core.schedule import MAX_EVERY
+from ..core.state import Bookmark
 
 
 class Shared:

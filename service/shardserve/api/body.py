@@ -12,7 +12,7 @@ from typing import NoReturn
 from starlette.types import Scope, Send
 from xxhash import xxh3_128
 
-from shardserve_client.wire import Piece
+from shardserve_client.core.wire import Piece
 
 from . import metrics
 from .protocol import backlog, link_of

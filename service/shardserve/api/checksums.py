@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardserve_client.seal import HEADER, Seal
+from shardserve_client.core.checksum import HEADER, Seal
 
 from . import errors
 

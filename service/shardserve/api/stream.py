@@ -14,10 +14,10 @@ from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.runs import RUN_BYTES, Run, Runs
 from shardserve.settings import Settings
-from shardserve_client.columns import reuse_freed_memory
+from shardserve_client.core.columns import reuse_freed_memory
+from shardserve_client.core.schedule import Cursor, Step
+from shardserve_client.core.wire import Piece
 from shardserve_client.errors import ShardserveError, UnavailableError
-from shardserve_client.schedule import Cursor, Step
-from shardserve_client.wire import Piece
 
 from . import allocator, metrics
 from .body import Body, Disconnected

@@ -17,7 +17,8 @@ from shardserve import native
 from shardserve.formats.columns import Request, most_copies, parse_columns
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
 from shardserve.storage.cache import Cache, stamp_of
-from shardserve_client.columns import Column
+from shardserve_client.core.columns import Column
+from shardserve_client.core.source import describe_place
 from shardserve_client.errors import (
     DataError,
     RecordIndexError,
@@ -25,7 +26,6 @@ from shardserve_client.errors import (
     RowError,
     UnavailableError,
 )
-from shardserve_client.source import describe_place
 
 from .fetcher import Fetcher
 from .indexer import Shard

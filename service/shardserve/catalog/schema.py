@@ -6,8 +6,8 @@ from itertools import combinations
 
 from shardserve.formats.example import VALUE_TYPES
 from shardserve.formats.tally import NO_RANGE, FeatureTally, Range, Tally, widen
+from shardserve_client.core.schema import RECORD, Feature, RecordKind, Schema, ValueType
 from shardserve_client.errors import DataError
-from shardserve_client.schema import RECORD, Feature, RecordKind, Schema, ValueType
 
 from .indexer import Shard
 

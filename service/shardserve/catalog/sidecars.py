@@ -6,8 +6,8 @@ from pathlib import Path
 
 from shardserve.formats import sidecar, tfds
 from shardserve.formats.hints import Hints, SidecarError
+from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
-from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec, bind, choose_specs
 
 _READERS = (sidecar.read_hints, tfds.read_hints)

@@ -11,10 +11,10 @@ from shardserve.formats.columns import Request
 from shardserve.formats.shard import Damage
 from shardserve.formats.sniff import format_named_by, is_placeholder
 from shardserve.storage.cache import Cache, digest
-from shardserve_client.columns import Layout
+from shardserve_client.core.columns import Layout
+from shardserve_client.core.schema import Schema, find_feature
+from shardserve_client.core.source import Description, describe_place
 from shardserve_client.errors import DataError, RequestError
-from shardserve_client.schema import Schema, find_feature
-from shardserve_client.source import Description, describe_place
 from shardserve_client.specs import Spec, bind
 
 from .discovery import Found

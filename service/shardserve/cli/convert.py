@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 from shardserve.convert.options import KINDS, Options
 from shardserve.settings import available_cores
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 
 from . import spreading, writing
 from .groups import with_groups

@@ -39,9 +39,7 @@ def head(
         names = choose_features(features, snapshot.schema)
         shown = _SHOWN_FIELDS if snapshot.schema.kind == "bytes" else _SHOWN_VALUES
         how = Presentation(names, shown, whole=as_json)
-        total, indices = choose_records(
-            snapshot, Choice(where, search), range(limit), catalog.settings.threads
-        )
+        total, indices = choose_records(snapshot, Choice(where, search), range(limit))
         records = [show_record(snapshot, index, how) for index in indices]
         if as_json:
             dumped = [record.model_dump() for record in records]

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from shardserve import Writer
 from shardserve_client import Ragged
-from shardserve_client.columns import offsets_of
+from shardserve_client.core.columns import offsets_of
 
 NAME = "shapes"
 IMAGE_SHAPE = (16, 16, 3)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardserve.formats import sidecar
 from shardserve.pipeline.permutation import permute
-from shardserve_client.arguments import MAX_INT64, whole_number
+from shardserve_client.core.arguments import MAX_INT64, whole_number
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec
 

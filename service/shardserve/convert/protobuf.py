@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from shardserve.formats.example import VALUE_TYPES
-from shardserve_client.columns import Array, offsets_of
-from shardserve_client.schema import ValueType
+from shardserve_client.core.columns import Array, offsets_of
+from shardserve_client.core.schema import ValueType
 
 _TENSOR_DTYPES = {
     "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "complex64": 8,

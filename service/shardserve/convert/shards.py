@@ -15,9 +15,9 @@ from isal import isal_zlib
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from shardserve.formats.framing import FRAMING_SIZE, MAX_RECORD_SIZE
-from shardserve_client.arguments import one_of, whole_number
+from shardserve_client.core.arguments import one_of, whole_number
+from shardserve_client.core.wire import record_header
 from shardserve_client.errors import RequestError
-from shardserve_client.wire import record_header
 
 from .protobuf import by_size, cut
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardserve_client.columns import offsets_of
+from shardserve_client.core.columns import offsets_of
 
 
 class Spool:

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shardserve_client import Ragged
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
+from shardserve_client.core.schema import ValueType
 from shardserve_client.errors import RowError
-from shardserve_client.schema import ValueType
 from shardserve_client.specs import Audio, Image, Raw, Spec, Tensor, Text, Video
 from shardserve_client.specs.numbers import checked_cast
 

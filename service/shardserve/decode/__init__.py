@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardserve.execution.meter import meter
-from shardserve_client import wire
-from shardserve_client.columns import Column, Layout
+from shardserve_client.core import wire
+from shardserve_client.core.columns import Column, Layout
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Audio, Image, Spec, Tensor, Video
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardserve.formats.audio import decode_audio
 from shardserve.formats.tensor import decode_tensor
-from shardserve_client.columns import Array, Column
+from shardserve_client.core.columns import Array, Column
 from shardserve_client.specs import Audio, Tensor
 from shardserve_client.specs.raw import Misfit
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardserve.execution.executor import executor
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 
 _SLAB_BYTES = 32 << 20
 _ENTRY_BYTES = 600

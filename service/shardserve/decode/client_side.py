@@ -4,9 +4,10 @@ import copy
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from shardserve_client import AsyncDataset, Dataset, wire
-from shardserve_client.columns import Layout
-from shardserve_client.source import Description, Frames, Plan, Source
+from shardserve_client import AsyncDataset, Dataset
+from shardserve_client.core import wire
+from shardserve_client.core.columns import Layout
+from shardserve_client.core.source import Description, Frames, Plan, Source
 from shardserve_client.specs import spec_from_json
 
 from . import Decoder

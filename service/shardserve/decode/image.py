@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardserve_client.columns import Column, offsets_of
+from shardserve_client.core.columns import Column, offsets_of
 from shardserve_client.specs import Image, Video
 from shardserve_client.specs.decoded import owners
 

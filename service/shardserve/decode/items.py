@@ -11,7 +11,7 @@ import numpy as np
 
 from shardserve.catalog.reader import MAX_BATCH_BYTES
 from shardserve.execution.parallel import for_each
-from shardserve_client.columns import Array, Column, Layout, offsets_of, packed_bytes
+from shardserve_client.core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from shardserve_client.errors import RequestError
 from shardserve_client.specs.raw import Misfit
 

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 from shardserve import native
 from shardserve.formats.images import check_size, decode_image
 from shardserve.formats.jpeg import usual_size
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 from shardserve_client.specs.images import Pixels
 from shardserve_client.specs.raw import Misfit, Shape, resolve, shapes_by_value
 

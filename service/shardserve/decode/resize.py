@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardserve import native
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 from shardserve_client.specs.images import Interpolation
 
 from .augment import Axis, Geometry

@@ -2,7 +2,7 @@
 
 import io
 
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 from shardserve_client.specs.raw import Misfit
 
 MAX_SAMPLES = 1 << 28

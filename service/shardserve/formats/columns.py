@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardserve_client.columns import Column, Layout
+from shardserve_client.core.columns import Column, Layout
 from shardserve_client.errors import RowError
 
 from . import example

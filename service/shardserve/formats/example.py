@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from shardserve_client.schema import ValueType
+from shardserve_client.core.schema import ValueType
 
 from .messages import MalformedError, define, parse
 

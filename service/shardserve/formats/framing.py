@@ -6,7 +6,7 @@ import numpy as np
 from crc32c import crc32c
 
 from shardserve import native
-from shardserve_client.wire import CHECKSUM, HEADER, mask
+from shardserve_client.core.wire import CHECKSUM, HEADER, mask
 
 HEADER_SIZE = HEADER.size
 FRAMING_SIZE = HEADER.size + CHECKSUM.size

@@ -9,7 +9,7 @@ import simplejpeg
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 from shardserve_client.specs.images import MAX_PIXELS
 from shardserve_client.specs.raw import Misfit
 

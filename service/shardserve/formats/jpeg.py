@@ -7,7 +7,7 @@ import numpy as np
 import simplejpeg
 
 from shardserve import native
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 from shardserve_client.specs.images import MAX_PIXELS
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")

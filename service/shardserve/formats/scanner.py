@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from shardserve import native
-from shardserve_client.wire import CHECKSUM, HEADER
+from shardserve_client.core.wire import CHECKSUM, HEADER
 
 from .example import MalformedError
 from .framing import ENTRY, FRAMING_SIZE, HEADER_SIZE, checksum, is_header

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
-from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec, spec_from_json, spec_to_json
 
 from .hints import MISREADINGS, Hints, SidecarError, read_sidecar

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardserve_client.schema import RecordKind
+from shardserve_client.core.schema import RecordKind
 
 from . import example
 from .example import VALUE_TYPES, MalformedError, Values

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardserve_client.columns import Array, object_array
+from shardserve_client.core.columns import Array, object_array
 from shardserve_client.specs.raw import Misfit
 
 from .messages import MalformedError, define, parse

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
-from shardserve_client.schema import Schema
 from shardserve_client.specs import Fixed, Image, Raw, Spec, VarLen
 
 from .hints import MISREADINGS, Hints, SidecarError, read_sidecar

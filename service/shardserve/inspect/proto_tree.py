@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from pydantic import BaseModel, Field
 
-from shardserve_client.lossless import to_json
+from shardserve_client.core.lossless import to_json
 
 _MAX_DEPTH = 24
 _VARINT, _FIXED64, _DELIMITED, _GROUP = 0, 1, 2, 3

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats import example
-from shardserve_client.lossless import to_json
-from shardserve_client.schema import RECORD, Schema, ValueType, find_feature
+from shardserve_client.core.lossless import to_json
+from shardserve_client.core.schema import RECORD, Schema, ValueType, find_feature
 
 from . import media
 from .proto_tree import ProtoField, ProtoTree

@@ -10,9 +10,9 @@ from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.parallel import ordered_map
 from shardserve.formats import example
 from shardserve.pipeline.views.selection import Everything, Selection
-from shardserve_client.columns import Array, Column, Layout, offsets_of
+from shardserve_client.core.columns import Array, Column, Layout, offsets_of
+from shardserve_client.core.schema import Feature
 from shardserve_client.errors import DataError
-from shardserve_client.schema import Feature
 
 from .stored import read_steps, stored_features
 

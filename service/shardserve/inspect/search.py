@@ -8,7 +8,7 @@ import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.pipeline.views import Selection
-from shardserve_client.columns import Array, offsets_of
+from shardserve_client.core.columns import Array, offsets_of
 
 from . import media
 from .scanning import Stored, scan

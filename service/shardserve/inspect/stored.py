@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from shardserve.catalog.schema import StoredKey
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats import example
+from shardserve_client.core.schema import find_feature
 from shardserve_client.errors import DataError, NotFoundError, RequestError
-from shardserve_client.schema import find_feature
 
 
 def stored_features(record: bytes) -> dict[StoredKey, Sequence[bytes]]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardserve.execution.memo import Memo
+from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.errors import RequestError
-from shardserve_client.schedule import Cursor, Step
 
 from .lengths import Lengths, window_around
 from .permutation import permute

@@ -13,15 +13,15 @@ from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import BatchMemory, claim
 from shardserve.execution.meter import meter
-from shardserve_client import wire
-from shardserve_client.arguments import whole_number
 from shardserve_client.batch import DATASETS, SOURCES, BatchBuilder
-from shardserve_client.columns import Layout, offsets_of
+from shardserve_client.core import wire
+from shardserve_client.core.arguments import whole_number
+from shardserve_client.core.columns import Layout, offsets_of
+from shardserve_client.core.schedule import MAX_EVERY, Cursor, Schedule, Step
+from shardserve_client.core.views import joint_fingerprint
 from shardserve_client.errors import RequestError
 from shardserve_client.packing import ROW_SIZES, PackedBuilder
-from shardserve_client.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
-from shardserve_client.views import joint_fingerprint
 
 from .bucketing import Buckets
 from .lengths import Lengths

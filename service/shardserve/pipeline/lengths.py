@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardserve_client.schema import find_feature
+from shardserve_client.core.schema import find_feature
 
 from .shuffle import Shuffle
 from .views.mix import Epochs

@@ -13,9 +13,10 @@ from shardserve.catalog.choosing import cautions, choose_dataset
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.executor import executor
 from shardserve.settings import Settings
-from shardserve_client import Dataset, source, wire
+from shardserve_client import Dataset
+from shardserve_client.core import source, wire
+from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.errors import RequestError, UnavailableError
-from shardserve_client.schedule import Cursor, Step
 
 from .job import Job
 from .plan import Plan, View

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardserve.catalog.fetcher import PAGE_BYTES, Fetcher
 from shardserve.storage.objects import in_background
-from shardserve_client.columns import offsets_of
+from shardserve_client.core.columns import offsets_of
 from shardserve_client.errors import RequestError, ShardserveError
 
 from .readahead import with_readahead

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from shardserve_client.arguments import MAX_INT64
-from shardserve_client.columns import Layout
+from shardserve_client.core.arguments import MAX_INT64
+from shardserve_client.core.columns import Layout
+from shardserve_client.core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, MAX_EVERY, Last
+from shardserve_client.core.schema import ValueType
+from shardserve_client.core.state import WINDOW_PATTERN
 from shardserve_client.packing import MAX_ROW_LENGTH
-from shardserve_client.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, MAX_EVERY, Last
-from shardserve_client.schema import ValueType
-from shardserve_client.state import WINDOW_PATTERN
 
 from .views.ops import Strict as Strict
 from .views.ops import Unit

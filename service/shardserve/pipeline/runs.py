@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from shardserve.execution.executor import Task, executor
-from shardserve_client.schedule import Cursor, Step
+from shardserve_client.core.schedule import Cursor, Step
 
 from .job import Job
 

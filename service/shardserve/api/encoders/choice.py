@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 
 from shardserve.pipeline.job import Job
-from shardserve_client import wire
+from shardserve_client.core import wire
 from shardserve_client.errors import RequestError
 
 from .frames import Encoder, FrameEncoder

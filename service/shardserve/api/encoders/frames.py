@@ -4,9 +4,9 @@ import json
 from typing import Protocol
 
 from shardserve.pipeline.job import Job
-from shardserve_client import wire
+from shardserve_client.core import wire
+from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.errors import ShardserveError, to_problem
-from shardserve_client.schedule import Cursor, Step
 
 
 class Encoder(Protocol):

@@ -10,7 +10,7 @@ from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Order, Plan, View
 from shardserve.pipeline.views import Op, Where
 from shardserve.pipeline.views.resolve import resolve
-from shardserve_client import wire
+from shardserve_client.core import wire
 
 from .. import tasks
 from ..encoders.choice import ARROW, JSON_LINES, choose_encoder

@@ -9,7 +9,7 @@ from shardserve.catalog.catalog import Entry, Status
 from shardserve.catalog.files import Skipped
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.compression import Compression
-from shardserve_client.schema import Feature, RecordKind
+from shardserve_client.core.schema import Feature, RecordKind
 from shardserve_client.specs import choose_specs, spec_to_json
 
 from ..visible import VisibleCatalog

@@ -17,7 +17,7 @@ from shardserve.inspect.records import (
     show_record,
 )
 from shardserve.inspect.selection import Choice, choose_records
-from shardserve_client.arguments import MAX_INT64
+from shardserve_client.core.arguments import MAX_INT64
 
 from .. import tasks
 from .dependencies import TheSnapshot

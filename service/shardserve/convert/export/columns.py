@@ -12,9 +12,9 @@ import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client import Ragged
-from shardserve_client.columns import Array, offsets_of
+from shardserve_client.core.columns import Array, offsets_of
+from shardserve_client.core.schema import Feature
 from shardserve_client.errors import DataError, RowError
-from shardserve_client.schema import Feature
 from shardserve_client.specs import Fixed, Raw, Spec, Text, VarLen, bind, choose_specs
 from shardserve_client.specs.rows import map_items
 from shardserve_client.specs.stored import infer_spec

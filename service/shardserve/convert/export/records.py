@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats import example, sidecar
-from shardserve_client.columns import Layout, packed_bytes
+from shardserve_client.core.columns import Layout, packed_bytes
+from shardserve_client.core.schema import find_feature
 from shardserve_client.errors import DataError
-from shardserve_client.schema import find_feature
 from shardserve_client.specs import bind
 
 from ..protobuf import cut, delimited

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardserve_client import Ragged
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
+from shardserve_client.core.lossless import to_json
 from shardserve_client.errors import DataError, RequestError
-from shardserve_client.lossless import to_json
 
 from ..reading import extra
 from .columns import Plain

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Raw
 

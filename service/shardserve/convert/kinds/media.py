@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from shardserve.catalog.naming import SPLITS, printable
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
 from .. import arguments

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardserve_client import Ragged
-from shardserve_client.columns import object_array, offsets_of
+from shardserve_client.core.columns import object_array, offsets_of
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
 from .. import arguments

@@ -7,7 +7,7 @@ from PIL import Image
 
 from shardserve.decode.augment import Axis, Geometry
 from shardserve.decode.resize import render
-from shardserve_client.columns import Array
+from shardserve_client.core.columns import Array
 
 
 def resize(pixels: Array, size: tuple[int, int] | None, antialias: bool) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import DataError, RequestError
 
 from .. import arguments

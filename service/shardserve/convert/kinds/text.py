@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 
 from ..options import Lines
 from ..reading import Reading

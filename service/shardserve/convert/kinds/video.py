@@ -10,7 +10,7 @@ import numpy as np
 
 from shardserve.formats.framing import MAX_RECORD_SIZE
 from shardserve_client import specs
-from shardserve_client.arguments import whole_number
+from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import RequestError
 
 from .. import arguments

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardserve_client.columns import Array, stored_values
-from shardserve_client.schema import Feature
+from shardserve_client.core.columns import Array, stored_values
+from shardserve_client.core.schema import Feature
 
 from .. import media
 from ..scanning import Stored

@@ -16,7 +16,7 @@ from shardserve.catalog.index import load_index
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.framing import ENTRY_DTYPE
 from shardserve.pipeline.views.selection import Listed
-from shardserve_client.columns import Array, Layout, stored_values
+from shardserve_client.core.columns import Array, Layout, stored_values
 from shardserve_client.errors import UnavailableError
 
 from ..scanning import Runs

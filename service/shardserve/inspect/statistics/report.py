@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from shardserve_client.schema import ValueType
+from shardserve_client.core.schema import ValueType
 
 Number = int | float | str
 """An integer past 2^53 is a string."""

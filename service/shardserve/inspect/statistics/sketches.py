@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardserve_client.columns import Array, offsets_of
-from shardserve_client.lossless import to_json
+from shardserve_client.core.columns import Array, offsets_of
+from shardserve_client.core.lossless import to_json
 
 from .report import Histogram
 

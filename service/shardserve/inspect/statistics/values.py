@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from crc32c import crc32c
 
-from shardserve_client.columns import Array
-from shardserve_client.lossless import to_json
+from shardserve_client.core.columns import Array
+from shardserve_client.core.lossless import to_json
 
 from ..records import show_start
 from .report import Distribution, TopValue

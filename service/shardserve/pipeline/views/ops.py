@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from shardserve_client.arguments import MAX_INT64
-from shardserve_client.schema import ValueType
-from shardserve_client.views import MAX_MIX_LENGTH, MAX_OPS
+from shardserve_client.core.arguments import MAX_INT64
+from shardserve_client.core.schema import ValueType
+from shardserve_client.core.views import MAX_MIX_LENGTH, MAX_OPS
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
-from shardserve_client.columns import offsets_of
+from shardserve_client.core.columns import offsets_of
 from shardserve_client.errors import RequestError
 
 from .selection import Numbers, Selection

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve_client.core.schema import Feature, Schema
 from shardserve_client.errors import MismatchError
-from shardserve_client.schema import Feature, Schema
 
 from .ops import Pin, Unit
 from .values import is_single

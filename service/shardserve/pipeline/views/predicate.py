@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardserve_client.arguments import MAX_INT64
-from shardserve_client.columns import Array, Column, object_array
+from shardserve_client.core.arguments import MAX_INT64
+from shardserve_client.core.columns import Array, Column, object_array
+from shardserve_client.core.lossless import MAX_EXACT_INTEGER
+from shardserve_client.core.schema import Feature, Schema, ValueType, find_feature
 from shardserve_client.errors import RequestError, unknown_name
-from shardserve_client.lossless import MAX_EXACT_INTEGER
-from shardserve_client.schema import Feature, Schema, ValueType, find_feature
 
 from .syntax import COMPARISONS, Node, fault, parse
 from .tables import Classes

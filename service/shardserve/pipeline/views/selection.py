@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardserve_client.columns import offsets_of
+from shardserve_client.core.columns import offsets_of
 
 from ..permutation import permute
 

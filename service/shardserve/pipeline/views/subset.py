@@ -11,10 +11,10 @@ import numpy as np
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.parallel import ordered_map
-from shardserve_client.columns import Column, Layout
+from shardserve_client.core.columns import Column, Layout
+from shardserve_client.core.schema import find_feature
+from shardserve_client.core.views import Cuts, cuts_after
 from shardserve_client.errors import RecordIndexError, RequestError
-from shardserve_client.schema import find_feature
-from shardserve_client.views import Cuts, cuts_after
 
 from ..permutation import permute
 from ..shuffle import Shuffle

@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shardserve_client.core.expressions import TOKEN, name_of, string_of
 from shardserve_client.errors import RequestError
-from shardserve_client.expressions import TOKEN, name_of, string_of
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
-from shardserve_client.columns import Column, Layout
+from shardserve_client.core.columns import Column, Layout
+from shardserve_client.core.reshaping import rename_features
+from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError, unknown_name
-from shardserve_client.reshaping import rename_features
-from shardserve_client.schema import Schema
 from shardserve_client.specs import Spec
 
 from .ops import Pin

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from shardserve_client.columns import Array, Column, Layout, offsets_of, stored_values
-from shardserve_client.schema import Feature
+from shardserve_client.core.columns import Array, Column, Layout, offsets_of, stored_values
+from shardserve_client.core.schema import Feature
 
 from ..permutation import mix_bits
 from .selection import Numbers

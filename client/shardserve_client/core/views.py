@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import RequestError
 from .arguments import MAX_INT64, whole_number
-from .errors import RequestError
 
 View = dict[str, Any]
 Cuts = frozenset[tuple[str, int]]

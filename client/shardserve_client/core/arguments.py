@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .errors import RequestError
+from ..errors import RequestError
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import RequestError, unknown_name
+from ..errors import RequestError, unknown_name
+from ..specs import Boxes, Fixed, Spec, VarLen, bind, infer_spec
 from .schema import Feature, Schema, disagreement
-from .specs import Boxes, Fixed, Spec, VarLen, bind, infer_spec
 
 _NAMING_OPTIONS = ("key", "shape", "stored_shape", "row_lengths", "image")
 

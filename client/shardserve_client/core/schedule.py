@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..errors import RequestError
 from .arguments import one_of, whole_number
-from .errors import RequestError
 
 Last = Literal["short", "pad", "drop", "wrap"]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from . import views
+from ..core import views
+from ..core.pins import Question, pinned, unpinned
+from ..core.schema import schema_from_json
+from ..errors import MismatchError, RequestError
 from .connection import Connection
-from .errors import MismatchError, RequestError
-from .pins import Question, pinned, unpinned
-from .schema import schema_from_json
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ import socket
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
-from . import views, wire
+from ..core import views, wire
+from ..core.source import Plan
+from ..errors import MismatchError, ShardserveError, from_problem
+from ..stats import ReceivedFrame
 from .connection import Busy, Connection
-from .errors import MismatchError, ShardserveError, from_problem
 from .negotiation import send_pinned
-from .source import Plan
-from .stats import ReceivedFrame
 
 
 class Exchange:

@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..core.source import Plan
+from ..core.state import bookmark_after, bookmark_of, resume_plan
+from ..core.wire import Frame
 from .connection import Connection
 from .exchange import Exchange
 from .retry import FAULTS, Retrier, is_about_the_server
-from .source import Plan
-from .state import bookmark_after, bookmark_of, resume_plan
-from .wire import Frame
 
 _RUN_BYTES = 16 << 20
 _RUN_SECONDS = 0.5

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..errors import MismatchError, RequestError
 from . import pins, views
 from .arguments import whole_number
-from .errors import MismatchError, RequestError
 from .schedule import Schedule
 from .source import Plan
 from .wire import Frame

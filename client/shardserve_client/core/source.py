@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..specs import Spec
 from .schema import Schema
-from .specs import Spec
 from .wire import Frame
 
 PLAN_VERSION = 1

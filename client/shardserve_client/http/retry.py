@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import httpx
 
+from ..core.wire import FrameError
+from ..errors import ShardserveError, UnavailableError
 from .connection import Busy
-from .errors import ShardserveError, UnavailableError
-from .wire import FrameError
 
 FAULTS = (httpx.RequestError, FrameError, ShardserveError)
 

@@ -18,8 +18,8 @@ from urllib.parse import unquote
 
 import httpx
 
-from . import seal, wire
-from .errors import RequestError, ShardserveError, UnavailableError, from_problem
+from ..core import checksum, wire
+from ..errors import RequestError, ShardserveError, UnavailableError, from_problem
 from .transport import DirectTransport, body_reader
 
 _CONNECT_SECONDS = 5.0
@@ -192,13 +192,13 @@ def _has_frames(response: httpx.Response) -> bool:
 def _is_sealed(path: str, response: httpx.Response) -> bool:
     """Whether the answer is surely the server's, to the very request. Raises if surely not."""
     request, status = response.request, response.status_code
-    if seal.HEADER not in response.headers or status == httpx.codes.NOT_ACCEPTABLE:
+    if checksum.HEADER not in response.headers or status == httpx.codes.NOT_ACCEPTABLE:
         return False  # `Accept` is not under the seal.
-    ours = seal.Seal(
+    ours = checksum.Seal(
         unquote(f"/{path}"), request.url.query, request.headers.get("Content-Type", "")
     )
     ours.add_body(request.content)
-    is_intact = response.headers[seal.HEADER] == ours.of(status, response.content)
+    is_intact = response.headers[checksum.HEADER] == ours.of(status, response.content)
     # A name such as "/data" reaches the server changed through a proxy that tidies paths.
     if not is_intact and status != httpx.codes.NOT_FOUND:
         raise wire.FrameError("a request or its answer was changed on the way")

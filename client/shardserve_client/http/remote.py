@@ -8,22 +8,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from . import views, wire
+from ..core import views, wire
+from ..core.schema import schema_from_json
+from ..core.source import CANNOT_JOIN, Description, Frames, Plan, Source, describe_place
+from ..core.state import bookmark_after, bookmark_of, resume_plan
+from ..errors import NotFoundError, RecordIndexError, RequestError, UnavailableError
+from ..specs import spec_from_json
 from .connection import Connection
-from .errors import (
-    NotFoundError,
-    RecordIndexError,
-    RequestError,
-    UnavailableError,
-)
 from .exchange import Exchange
 from .negotiation import dataset_path, send_pinned
 from .replicas import SpreadFrames
 from .retry import FAULTS, Retrier
-from .schema import schema_from_json
-from .source import CANNOT_JOIN, Description, Frames, Plan, Source, describe_place
-from .specs import spec_from_json
-from .state import bookmark_after, bookmark_of, resume_plan
 
 _FIRST_TRY_SECONDS = 2.0
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from . import display
-from .errors import RequestError, unknown_name
+from .. import display
+from ..errors import RequestError, unknown_name
 
 ValueType = Literal["bytes", "float32", "int64"]
 RecordKind = Literal["example", "sequence_example", "bytes"]

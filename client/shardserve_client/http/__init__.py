@@ -1,0 +1,1 @@
+"""Reading from servers: connections, retries and resuming."""
