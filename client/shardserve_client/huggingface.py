@@ -30,14 +30,17 @@ with needing("transformers, accelerate and torch"):
     from accelerate.utils import recursively_apply
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_utils import get_last_checkpoint
+    from transformers.utils.versions import require_version
 
     from .collating import LABEL_ALIASES, examples_of, padded_inputs
 
-if not hasattr(transformers.Trainer, "_init_training_state"):
-    raise ImportError(
-        f"This adapter cannot resume the Trainer of transformers {transformers.__version__}. "
-        "It needs version 5.3 or a later 5.x."
-    )
+require_version("transformers>=5.10")
+for _hook in ("_init_training_state", "_run_epoch"):  # Without these a resume would be wrong.
+    if not hasattr(transformers.Trainer, _hook):
+        raise ImportError(
+            f"The Trainer of transformers {transformers.__version__} has no {_hook}, which this "
+            "adapter needs. Version 5.27 has."
+        )
 
 __all__ = ["Trainer"]
 
@@ -306,6 +309,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             (self._train_loader.epoch, 0) if self._saved_position and self._train_loader else start
         )
 
+    def _run_epoch(self, **context: Any) -> Any:
+        """A resumed epoch is shorter, and must end with an optimizer step all the same."""
+        if isinstance(loader := context["train_dataloader"], _Loader):
+            loader.set_epoch(context["epoch"])
+            updates = math.ceil(loader.left / self.args.gradient_accumulation_steps)
+            context.update(steps_in_epoch=loader.left, num_update_steps_per_epoch=updates)
+        return super()._run_epoch(**context)
+
     # Losses and metrics
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
@@ -345,8 +356,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return (_weighted(result[0], weight), *result[1:])
             return _weighted(result, weight)
 
-        changes = {"compute_loss": weighted, "current_gradient_accumulation_steps": 1}
-        with self._within_process(), patch.multiple(self, **changes):
+        changes = patch.multiple(self, compute_loss=weighted, current_gradient_accumulation_steps=1)
+        with self._within_process(), changes:
             loss = step(model, inputs, inputs.num_items)
         _empty_if_padding(inputs)
         return loss
