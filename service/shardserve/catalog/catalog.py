@@ -9,6 +9,7 @@ from typing import Self
 
 from natsort import natsorted
 
+from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve.storage.cache import Cache
 from shardserve_client.errors import (
@@ -109,6 +110,7 @@ class Catalog(BaseCatalog):
     """A catalog that discovers at once, and indexes after `start`. `force` ignores the cache."""
 
     def __init__(self, settings: Settings, force: bool = False) -> None:
+        executor.configure(settings)
         self._sources = settings.sources()
         discovery = discover(self._sources)
         super().__init__(settings, Cache(settings.cache_dir, settings.cache_size))

@@ -38,7 +38,6 @@ class _Opened:
     """Pickles as its settings; the copy finds the same index in the cache."""
 
     def __init__(self, settings: Settings, name: str | None) -> None:
-        executor.configure(settings)
         self.settings = settings
         self._catalog = Catalog(settings)
         self._name = choose_dataset(self._catalog, name, "name=")
