@@ -36,11 +36,11 @@ def open(
 
 @contextmanager
 def _reporting() -> Iterator[Report]:
-    """A conversion's report. It is logged, but joined splits are warned of, as for shards."""
+    """A conversion's report. It is logged, but its warnings go to `warnings`."""
     with logged() as log:
 
         def say(message: str) -> None:
-            if " joins the splits " in message:
+            if message.startswith("Warning: "):
                 warnings.warn(message.removeprefix("Warning: "), stacklevel=1)
             else:
                 log.say(message)

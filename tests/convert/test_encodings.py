@@ -71,3 +71,19 @@ def test_the_config_file(tmp_path, encoding):
         assert "save it as UTF-8" in fail("ls", "--config", config)
     else:
         assert "é€" in succeed("ls", "--config", config)
+
+
+def test_a_corrupt_byte_does_not_change_the_rest_of_the_file(convert):
+    marked = "id\nZoë\n".encode("utf-8-sig") + b"caf\xe9"
+    assert "line 3: it is not utf-8 text (--encoding" in convert(marked, expect=fail)
+    assert "--encoding" in convert("1,Zoë café\n".encode() * 50 + b"caf\xe9", expect=fail)
+
+
+def test_cyrillic_is_not_taken_for_western(convert):
+    assert "--encoding" in convert("Привет мир\nМосква столица\n".encode("cp1251"), expect=fail)  # noqa: RUF001
+
+
+def test_open_warns_of_a_guess(tmp_path):
+    source = write_file(tmp_path / "t.csv", "id,city\n1,Besançon\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="a guess"):
+        assert shardserve.open(source)[0]["city"] == "Besançon"

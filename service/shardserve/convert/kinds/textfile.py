@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from charset_normalizer.utils import identify_sig_or_bom
+
 from shardserve.formats.sniff import sniff
 from shardserve.text_encoding import detect
 from shardserve_client.errors import DataError, RequestError
@@ -56,10 +58,13 @@ class TextFile:
         return f"{self.path}, line {line}"
 
     def _detect(self) -> str:
-        if (match := detect(self._start(), _ENCODINGS)) is None:
+        start = self._start()
+        if (marked := identify_sig_or_bom(start)[0]) in _ENCODINGS:
+            return _ENCODINGS[marked]
+        if (match := detect(start, _ENCODINGS)) is None:
             raise DataError(f"{self.path} is not UTF-8; name its encoding with --encoding.")
         encoding = _ENCODINGS[match.encoding]
-        if encoding != "utf-8" and not match.bom:
+        if encoding != "utf-8" or 0 in start:  # Much UTF-16 is also valid UTF-8.
             self._reading.note(
                 f"Warning: {self.path} is read as {encoding}, which is a guess. If letters come "
                 "out wrong, name its encoding with --encoding."
