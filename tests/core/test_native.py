@@ -6,7 +6,14 @@ import struct
 import numpy as np
 import pytest
 
-from fuzz.records import Records, assert_same_columns, draw_request, open_reader, scan
+from fuzz.records import (
+    Records,
+    assert_same_columns,
+    draw_request,
+    open_reader,
+    open_snapshot,
+    scan,
+)
 from shardserve import native
 from shardserve.catalog import reader
 from shardserve.formats import framing
@@ -96,10 +103,34 @@ def test_shards_beyond_the_limit_on_maps_are_read_too(tmp_path, monkeypatch):
     )
 
 
+def test_the_reader_says_which_fault_it_met(tmp_path):
+    path = write_shard(tmp_path / "data.tfrecord", [{"a": [5]}, {"a": [6, 7], "b": b"x" * 9000}])
+    snapshot = open_snapshot(path)
+
+    def fault(*layout):
+        status, row = snapshot.columns([Layout("a", *layout)]).read_natively(np.r_[0, 1])
+        return status.name, row
+
+    def overwrite(path, at, data):
+        with path.open("r+b") as file:
+            file.seek(at)
+            file.write(data)
+
+    assert fault("float32") == ("WRONG_KIND", 0)
+    assert fault("int64", 1) == ("WRONG_COUNT", 1)
+    overwrite(path, 5000, b"junk")
+    assert fault("int64") == ("BAD_CHECKSUM", 1)
+    overwrite(path, 4096, bytes(4096))
+    assert fault("int64") == ("MISSING", 1)
+    overwrite(snapshot.shards[0].slot.index, 0, bytes(16))
+    assert fault("int64") == ("BAD_INDEX", 0)
+
+
 def test_the_kernels_check_their_arguments(tmp_path):
     shard = open_reader(write_shard(tmp_path / "data.tfrecord", [{"a": 5}]))
     columns = reader.ColumnReader(shard, [Request(Layout("a", "int64"), b"a", False)])
-    assert [columns.read_natively(np.r_[0, index]) for index in (-1, 1, 2**62)] == [1, 1, 1]
+    for index in (-1, 1, 2**62):
+        assert columns.read_natively(np.r_[0, index]) == (native.Status.NO_RECORD, 1)
     with pytest.raises(ValueError, match="SLACK"):
         NativeScanner(False).scan(memoryview(struct.pack("<Q", 1) * 4), 32, 0)
     with pytest.raises(ValueError, match="position"):

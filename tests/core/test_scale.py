@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 from crc32c import crc32c
 
+import shardserve
 import shardserve_client as ss
 from shardserve.catalog import reader
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.indexer import Indexer
+from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Plan, View
 from shardserve.pipeline.shuffle import Shuffle, window_span
@@ -25,7 +27,7 @@ from shardserve.settings import load_settings
 from shardserve.storage.cache import Cache
 from shardserve_client.core.columns import Layout
 from shardserve_client.core.wire import INDICES, mask
-from support import field, framed, header, ids, numbered, varint, write_file, write_shard
+from support import field, framed, header, numbered, varint, write_file, write_shard
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own counters")
 
@@ -125,20 +127,20 @@ def test_shards_are_mapped_once_another_reader_has_given_up_its_maps(tmp_path, m
     assert maps_under(folder) == 8
 
 
-def test_a_batch_past_the_limit_is_refused_without_reading_or_mapping(
-    dataset_of, parser, monkeypatch
+def test_a_batch_is_refused_by_the_size_of_its_columns_without_reading(
+    tmp_path, parser, monkeypatch
 ):
-    records = [{"id": 1, "data": bytes(100)}] * 5000
-    dataset, size = dataset_of(records), len(framed(records[:1]))
-    monkeypatch.setattr(reader, "MAX_BATCH_BYTES", 1000 * size)
-    reads, read_at = [], reader._read_at
-    monkeypatch.setattr(reader, "_read_at", lambda *where: reads.append(where) or read_at(*where))
-    monkeypatch.setattr(reader.Reader, "remap", lambda *_: pytest.fail("the maps were sound"))
-    message = f"of 5,000 would take {5000 * size:,} bytes; .* About 1,000 of these records fit"
-    with pytest.raises(ss.RequestError, match=message):
-        next(dataset.batches(5000))
-    assert len(reads) < 10
-    assert ids(dataset, batch_size=1000) == [1] * 5000
+    """Each record takes 2 kB as stored; its integers take 8 kB once read."""
+    monkeypatch.setenv("SHARDSERVE_BATCH_MEMORY", "1000000")
+    monkeypatch.setattr(executor, "_settings", executor._settings)  # Restored afterwards.
+    records = [{"id": 1, "data": bytes(1000), "tokens": [1] * 1000, "word": b"a"}] * 800
+    dataset = shardserve.open(write_shard(tmp_path / "data.tfrecord", records))
+    assert len(next(dataset.batches(800, ["id", "word", "data"]))["data"]) == 800
+    assert len(next(dataset.batches(100, ["tokens"]))["tokens"]) == 100
+    for read in ("read_natively", "read_with_protobuf"):
+        monkeypatch.delattr(reader.ColumnReader, read)
+    with pytest.raises(ss.RequestError, match=r"of 800 would take 6,4.*At most 12\d such rows"):
+        next(dataset.batches(800, ["tokens"]))
 
 
 @pytest.fixture

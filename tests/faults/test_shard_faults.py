@@ -156,7 +156,7 @@ def test_a_mapped_record_that_is_bad_only_once_is_read_again(tmp_path, monkeypat
     overwrite(path, b"junk", 5000)
     monkeypatch.setattr(reader.ColumnReader, "read_natively", then_restore)
     assert ids(dataset, batch_size=RECORDS) == list(range(RECORDS))
-    assert results[0] == 0 and len(results) == 2
+    assert results[0].row == 0 and len(results) == 2
 
 
 def test_rot_that_changes_no_time_never_shifts_another_readers_records(

@@ -109,10 +109,10 @@ def assert_same_columns(records, requests, indices, compact):
     """Returns whether the records fitted the requests."""
     columns = reader.ColumnReader(records, requests, compact)
     ours = columns.read_natively(indices)
-    if isinstance(ours, int):
-        columns.read_with_protobuf(indices[:ours])
+    if isinstance(ours, reader.Fault):
+        columns.read_with_protobuf(indices[: ours.row])
         with pytest.raises(DataError):
-            columns.read_with_protobuf(indices[ours : ours + 1])
+            columns.read_with_protobuf(indices[ours.row : ours.row + 1])
         return False
     theirs = columns.read_with_protobuf(indices)
     for request, mine, reference in zip(requests, ours, theirs, strict=True):

@@ -14,15 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardserve import native
-from shardserve.formats.columns import Request, most_copies, parse_columns
+from shardserve.execution.executor import executor
+from shardserve.execution.memory import claim, require_within_limit
+from shardserve.formats.columns import ColumnSizes, Request, Tallies, parse_columns
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
+from shardserve.native import Status
 from shardserve.storage.cache import Cache, stamp_of
 from shardserve_client.core.columns import Column
 from shardserve_client.core.source import describe_place
 from shardserve_client.errors import (
     DataError,
     RecordIndexError,
-    RequestError,
     RowError,
     UnavailableError,
 )
@@ -40,7 +42,11 @@ _RUN_GAP = 4
 _MIN_RUN = 8
 _ADVICE_BYTES = 128 << 10
 """Linux cuts advice to the device's read-ahead, which may be this little."""
-_TRIES = 6
+_SMALL_BATCH_BYTES = 4 << 20
+"""A batch that cannot take more is not worth measuring."""
+_ROW_BYTES = 24
+"""What the kernel needs for each row while it reads."""
+_MISFITS = {Status.MALFORMED, Status.WRONG_KIND, Status.WRONG_COUNT, Status.NO_RECORD}
 
 T = TypeVar("T")
 
@@ -90,8 +96,18 @@ class Reader:
         """The bytes of all shards, once inflated."""
         return sum(shard.size for shard in self._shards)
 
+    @cached_property
+    def largest_record(self) -> int:
+        return max((shard.summary.record_sizes[1] for shard in self._shards), default=0)
+
+    def fetch(self, indices: NDArray[np.int64]) -> bool:
+        """Bring those records into the cache, and say whether any was missing."""
+        return bool(self.fetcher and self.fetcher.fetch(indices))
+
     def size_of(self, indices: NDArray[np.int64]) -> int:
         """The bytes of those records, framing included."""
+        if (handle := self.handle) and (size := native.kernels.stored_size(handle, indices)):
+            return size
         for index in indices[(indices < 0) | (indices >= len(self))][:1].tolist():
             raise self._no_record(index)
         ordered = np.sort(indices)
@@ -179,77 +195,77 @@ class Reader:
         )
 
 
-class ColumnReader:
-    """Reads the same columns of any records. With `compact`, integers may come narrowed."""
+class Fault(NamedTuple):
+    """Why the kernel could not read a batch, and at which row."""
 
-    def __init__(self, reader: Reader, requests: Sequence[Request], compact: bool = False) -> None:
-        self._reader = reader
-        self._requests = requests
-        self._compact = compact
-        self._fixed_bytes = 8 * sum(r.layout.width or 1 for r in requests)
-        # A few outputs may share a feature, as crops of one image do.
-        self._copies = max(1, most_copies(requests) // 4)
-        self._refuse_beyond_limit(self._fixed_bytes, 1)
+    status: Status
+    row: int
+
+
+class ColumnReader:
+    """A reader of the same columns of any records. With `compact`, integers may come narrowed."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        requests: Sequence[Request],
+        compact: bool = False,
+        tallies: Tallies | None = None,
+    ) -> None:
+        self._reader, self._requests, self._compact = reader, requests, compact
+        self._sizes = ColumnSizes(requests, tallies or {}, reader.largest_record)
+        self._small_bytes = min(_SMALL_BATCH_BYTES, executor.settings.batch_memory // 8)
+        require_within_limit(self._sizes.most(1, 0), 1)
         if reader.handle is not None:
             self._compiled = native.kernels.compile_requests(
                 tuple(r.for_kernel() for r in requests)
             )
 
     def read(self, indices: NDArray[np.int64]) -> list[Column]:
-        self._refuse_beyond_limit(self._fixed_bytes * len(indices), len(indices))
-        self._reader.last_read = time.monotonic()
-        reader, fetcher, suspect = self._reader, self._reader.fetcher, None
-        if fetcher and reader.handle is None:
-            fetcher.cache.misses += 1
-            fetcher.fetch(indices)
-        for attempt in range(_TRIES):
-            if (handle := reader.handle) is None:
-                break
+        """The columns of those records. Their memory is claimed first."""
+        reader, rows = self._reader, len(indices)
+        indices = np.ascontiguousarray(indices, np.int64)
+        reader.last_read = time.monotonic()
+        if (size := rows * self._sizes.most_in_a_row) > self._small_bytes:
+            size = self._sizes.most(rows, reader.size_of(indices))
+        claim(size + rows * _ROW_BYTES)
+        if reader.handle is None:
+            reader.fetch(indices)
+            return self.read_with_protobuf(indices)
+        result = self.read_natively(indices)  # Before any fetch, so cached data costs no more.
+        if isinstance(result, Fault) and result.status is Status.MISSING:
+            reader.fetch(indices)
             result = self.read_natively(indices)
-            if fetcher and not attempt:  # Reading comes first: held data costs nothing extra.
-                fetcher.cache.misses += isinstance(result, int)
-                fetcher.cache.hits += not isinstance(result, int)
-            if not isinstance(result, int):
-                return result
-            if not (fetcher and fetcher.fetch(indices)) and result == suspect:
-                self._refuse_beyond_limit(reader.size_of(indices) * self._copies, len(indices))
-                # The reference words the error. If it finds none, the maps were of bad files.
-                self.read_with_protobuf(indices[result : result + 1])
-                reader.remap(handle)
-            suspect = result
-        return self.read_with_protobuf(indices)
+        return self._recover(indices, result) if isinstance(result, Fault) else result
 
-    def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | int:
-        """The columns, or the first row at fault."""
+    def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | Fault:
         assert self._reader.handle is not None
         result = native.kernels.read_batch(
-            self._reader.handle,
-            self._compiled,
-            np.ascontiguousarray(indices, np.int64),
-            MAX_BATCH_BYTES // self._copies,
-            self._compact,
-            np.frombuffer,
+            self._reader.handle, self._compiled, indices, self._compact, np.frombuffer
         )
-        return result if isinstance(result, int) else list(map(Column._make, result))
+        if isinstance(result, tuple):
+            return Fault(Status(result[0]), result[1])
+        return list(map(Column._make, result))
 
     def read_with_protobuf(self, indices: NDArray[np.int64]) -> list[Column]:
         reader, numbers = self._reader, indices.tolist()
-        self._refuse_beyond_limit(reader.size_of(indices) * self._copies, len(numbers))
         try:
-            return parse_columns([reader.record(index) for index in numbers], self._requests)
+            return parse_columns(map(reader.record, numbers), self._requests)
         except RowError as error:
             place = reader.place(numbers[error.row])
             raise DataError(f"{place}: {error.problem}.", "bad_feature") from None
 
-    @staticmethod
-    def _refuse_beyond_limit(size: int, rows: int) -> None:
-        if size > MAX_BATCH_BYTES:
-            fitting = rows * MAX_BATCH_BYTES // size
-            raise RequestError(
-                f"A batch of {rows:,} would take {size:,} bytes; the limit is {MAX_BATCH_BYTES:,}."
-                + (f" About {fitting:,} of these records fit in one." if fitting else ""),
-                "batch_too_large",
-            )
+    def _recover(self, indices: NDArray[np.int64], fault: Fault) -> list[Column]:
+        """Python's reader words each error, and repairs the cached files that it finds corrupt."""
+        reader, handle = self._reader, self._reader.handle
+        if fault.status in _MISFITS or not reader.fetch(indices):  # Or it had been evicted.
+            self.read_with_protobuf(indices[fault.row : fault.row + 1])
+            reader.remap(handle)
+        if not isinstance(result := self.read_natively(indices), Fault):
+            return result
+        columns = self.read_with_protobuf(indices)  # Several shards are at fault.
+        reader.remap(reader.handle)
+        return columns
 
 
 def _entry(shard: Shard, number: int) -> tuple[int, int, int] | None:

@@ -42,6 +42,13 @@ class Contents:
     def records(self) -> int:
         return sum(shard.summary.records for shard in self.shards)
 
+    def total(self) -> Tally:
+        """The tally of all records, of whatever kind."""
+        total = Tally()
+        for tally in self.tallies.values():
+            total.merge(tally)
+        return total
+
     def kind(self) -> RecordKind:
         kinds = sorted(kind for kind in self.tallies if kind)
         if kinds == ["example", "sequence_example"] and self._lists_are_only_absent():

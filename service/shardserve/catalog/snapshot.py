@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from shardserve.formats.columns import Request
+from shardserve.formats.columns import Request, Tallies
 from shardserve.formats.shard import Damage
 from shardserve.formats.sniff import format_named_by, is_placeholder
 from shardserve.storage.cache import Cache, digest
@@ -33,6 +33,7 @@ class Snapshot:
     schema: Schema
     preset: Mapping[str, Spec]
     keys: Mapping[str, StoredKey]
+    tallies: Tallies
     shards: Sequence[Shard]
     reader: Reader
     warnings: Sequence[str]
@@ -72,7 +73,8 @@ class Snapshot:
         )
 
     def columns(self, layouts: Sequence[Layout], compact: bool = False) -> ColumnReader:
-        return ColumnReader(self.reader, [self._request(layout) for layout in layouts], compact)
+        requests = [self._request(layout) for layout in layouts]
+        return ColumnReader(self.reader, requests, compact, self.tallies)
 
     def _request(self, layout: Layout) -> Request:
         if layout.key is not None:
@@ -115,6 +117,7 @@ def take_snapshot(
         schema=schema,
         preset=preset or hinted,
         keys=keys,
+        tallies=contents.total().features,
         shards=shards,
         reader=Reader(shards, repair, cache),
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],

@@ -1,7 +1,7 @@
 """Records to columns with protobuf: the reference for native/batch.c, and its explainer."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,12 @@ from shardserve_client.errors import RowError
 
 from . import example
 from .example import VALUE_TYPES, Entry, MalformedError, Values
+from .framing import MAX_RECORD_SIZE
+from .tally import FeatureTally
+
+Tallies = Mapping[tuple[bytes, bool], FeatureTally]
+
+_UNKNOWN = FeatureTally(b"", False, 0, 0, [], [], *[(0, MAX_RECORD_SIZE)] * 3)
 
 
 class Request(NamedTuple):
@@ -28,13 +34,43 @@ class Request(NamedTuple):
         return self.key or b"", source, kind, width, layout.keep_steps, layout.required
 
 
-def most_copies(requests: Sequence[Request]) -> int:
-    """The most columns that any one stored value goes into."""
-    counts = Counter((request.key, request.is_list) for request in requests)
-    return counts.pop((None, False), 0) + max(counts.values(), default=0)
+class ColumnSizes:
+    """An upper bound on the bytes of a batch's columns, from what the index knows.
+
+    A buffer of variable size has two bounds: the most that any record of the dataset puts in it,
+    and a multiple of the batch's stored bytes, since an integer of one byte becomes eight.
+    """
+
+    def __init__(self, requests: Sequence[Request], tallies: Tallies, largest_record: int) -> None:
+        self._fixed = 0
+        buffers: list[tuple[int, int]] = []  # The most bytes for a row, and for a stored byte.
+        for layout, key, is_list in requests:
+            self._fixed += 8 if layout.width is None else 1
+            if key is None:
+                buffers += [(largest_record, 1), (8, 1)]
+                continue
+            tally = tallies.get((key, is_list), _UNKNOWN)
+            steps = tally.steps[1] if is_list else 1
+            count, item = steps * tally.length[1], 4 if layout.type == "float32" else 8
+            if is_list and layout.keep_steps:
+                buffers.append((8 * steps + 8, 4))
+            if layout.width is None or (is_list and layout.keep_steps):
+                buffers.append((item * count, {"int64": 8, "bytes": 4}.get(layout.type, 1)))
+            else:
+                self._fixed += item * layout.width
+            if layout.type == "bytes":
+                buffers.append((count * tally.size[1], 1))
+        self._by_row, self._by_byte = np.array(buffers, float).reshape(-1, 2).T
+        self.most_in_a_row = self._fixed + sum(size for size, _ in buffers)
+        uses = Counter((request.key, request.is_list) for request in requests)
+        self._growth = uses.pop((None, False), 0) + 8 * max(uses.values(), default=0)
+
+    def most(self, rows: int, stored_bytes: int) -> int:
+        variable = np.minimum(rows * self._by_row, stored_bytes * self._by_byte).sum()
+        return rows * self._fixed + min(int(variable), stored_bytes * self._growth)
 
 
-def parse_columns(records: Sequence[bytes], requests: Sequence[Request]) -> list[Column]:
+def parse_columns(records: Iterable[bytes], requests: Sequence[Request]) -> list[Column]:
     """Raises RowError at the first record that does not fit."""
     builders = [_ColumnBuilder(request) for request in requests]
     needs_entries = any(request.key is not None for request in requests)

@@ -1,6 +1,7 @@
 """The C kernels. Each has a readable Python twin, which serves where they were not built."""
 
 import os
+from enum import IntEnum
 
 SLACK = 128
 """Readable bytes that must follow any data given to the scanner."""
@@ -15,7 +16,19 @@ else:
 
 enabled = not _absent
 
-__all__ = ["SLACK", "describe", "enabled", "kernels"]
+__all__ = ["SLACK", "Status", "describe", "enabled", "kernels"]
+
+
+class Status(IntEnum):
+    """The fault that a kernel met. base.h describes each."""
+
+    MALFORMED = 1
+    WRONG_KIND = 2
+    WRONG_COUNT = 3
+    NO_RECORD = 4
+    BAD_INDEX = 5
+    MISSING = 6
+    BAD_CHECKSUM = 7
 
 
 def describe() -> str:

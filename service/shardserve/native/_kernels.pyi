@@ -24,12 +24,14 @@ def read_batch(
     shards: Handle,
     requests: Handle,
     numbers: NDArray[np.int64],
-    max_bytes: int,
     compact: bool,
     make_array: Callable[..., Any],
     /,
-) -> list[tuple[Any, ...]] | int:
-    """The parts of each column, or else the first row that could not be read as requested."""
+) -> list[tuple[Any, ...]] | tuple[int, int]:
+    """The parts of each column, or else a `Status` and the row at fault."""
+
+def stored_size(shards: Handle, numbers: NDArray[np.int64], /) -> int | None:
+    """The bytes of those records, framing included; None if one cannot be looked up."""
 
 def resample(*arrays: NDArray[Any]) -> None:
     """Takes the source, the array to fill, the rows' places and weights, and the columns'."""

@@ -25,6 +25,19 @@
 #define FRAMING_SIZE 16
 #define MAX_RECORD_SIZE INT32_MAX
 
+/* How a kernel ended. `Status` in __init__.py has the same numbers. */
+typedef enum {
+    OK,
+    MALFORMED,    /* The record is not an Example. */
+    WRONG_KIND,   /* A feature is not of the requested type. */
+    WRONG_COUNT,  /* A feature has too few values, or too many. */
+    NO_RECORD,    /* The record's number is out of range. */
+    BAD_INDEX,    /* Its index entry cannot be read, or is impossible. */
+    MISSING,      /* Its bytes are not in the file: they lie in a hole, or past the end. */
+    BAD_CHECKSUM, /* They are there, and are not those that were indexed. */
+    NO_MEMORY,
+} Status;
+
 typedef struct {
     const uint8_t *at, *end;
 } Span;

@@ -156,8 +156,8 @@ static Status read_places(Batch *batch, Lookup *lookup, const Place *places, siz
         lookup->row = row + 1;
         done += length + FRAMING_SIZE;
         if (!buffer_reserve(&record, length)) status = NO_MEMORY;
-        else if (!place_read(&places[row], record.data)) status = UNREADABLE;
-        else status = add_row(batch, lookup, (Span){record.data, record.data + length});
+        else if ((status = place_read(&places[row], record.data)) == OK)
+            status = add_row(batch, lookup, (Span){record.data, record.data + length});
     }
     buffer_free(&record);
     return status;
@@ -170,9 +170,8 @@ Status batch_read(Batch *batch, Shards *shards) {
     size_t total = 0;
     for (size_t row = 0; status == OK && row < batch->rows; row++) {
         batch->failed_row = row;
-        if (!shards_locate(shards, batch->numbers[row], &places[row])) status = UNREADABLE;
-        else if ((total += places[row].entry.length + FRAMING_SIZE) > batch->max_bytes)
-            status = TOO_LARGE;
+        status = shards_locate(shards, batch->numbers[row], &places[row]);
+        if (status == OK) total += places[row].entry.length + FRAMING_SIZE;
     }
     if (status == OK) {
         long began = shards_begin_reads(shards, places, batch->rows);

@@ -27,7 +27,6 @@ typedef struct {
     const Request *requests;
     Column *columns;
     size_t column_count;
-    size_t max_bytes;
     size_t failed_row;
 } Batch;
 

@@ -8,16 +8,6 @@
 /* The field numbers of Feature's three lists. */
 enum { KIND_NONE, KIND_BYTES, KIND_FLOAT, KIND_INT64 };
 
-typedef enum {
-    OK,
-    MALFORMED,
-    WRONG_KIND,
-    WRONG_COUNT,
-    UNREADABLE,
-    TOO_LARGE,
-    NO_MEMORY,
-} Status;
-
 /* One entry of the context's map, or of the feature lists' map. */
 typedef struct {
     Span key, value;

@@ -280,10 +280,9 @@ static PyObject *export_columns(Batch *batch, Codes *codes, PyObject *make_array
 static PyObject *read_batch(PyObject *module, PyObject *args) {
     PyObject *shards_capsule, *requests_capsule, *make_array;
     Py_buffer numbers;
-    Py_ssize_t max_bytes;
     int compact;
-    if (!PyArg_ParseTuple(args, "OOy*npO", &shards_capsule, &requests_capsule, &numbers,
-                          &max_bytes, &compact, &make_array))
+    if (!PyArg_ParseTuple(args, "OOy*pO", &shards_capsule, &requests_capsule, &numbers,
+                          &compact, &make_array))
         return NULL;
     Shards *shards = PyCapsule_GetPointer(shards_capsule, SHARDS);
     const Requests *requests = shards ? PyCapsule_GetPointer(requests_capsule, REQUESTS) : NULL;
@@ -291,8 +290,7 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
 
     Batch batch = {.numbers = numbers.buf, .rows = (size_t)numbers.len / 8,
                    .requests = requests->items, .column_count = requests->count,
-                   .columns = calloc(requests->count + 1, sizeof(Column)),
-                   .max_bytes = (size_t)max_bytes};
+                   .columns = calloc(requests->count + 1, sizeof(Column))};
     Codes *codes = calloc(requests->count + 1, sizeof(Codes));
     Status status;
     shards_install_guard(); /* Each time, as faulthandler and others may have displaced it. */
@@ -305,12 +303,31 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
 
     PyObject *result = status == OK          ? export_columns(&batch, codes, make_array)
                        : status == NO_MEMORY ? PyErr_NoMemory()
-                                             : PyLong_FromSize_t(batch.failed_row);
+                                             : Py_BuildValue("in", status, (Py_ssize_t)batch.failed_row);
     for (size_t i = 0; batch.columns && i < batch.column_count; i++) column_free(&batch.columns[i]);
     free(batch.columns);
     free(codes);
     PyBuffer_Release(&numbers);
     return result;
+}
+
+static PyObject *stored_size(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer view;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &view)) return NULL;
+    const Shards *shards = PyCapsule_GetPointer(capsule, SHARDS);
+    if (!shards || !holds_words(&view)) return refuse(&view, "numbers must be int64");
+    const int64_t *numbers = view.buf;
+    size_t total = 0, rows = (size_t)view.len / 8;
+    Status status = OK;
+    shards_install_guard();
+    Py_BEGIN_ALLOW_THREADS
+    Place place;
+    for (size_t row = 0; row < rows && (status = shards_locate(shards, numbers[row], &place)) == OK; row++)
+        total += place.entry.length + FRAMING_SIZE;
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&view);
+    return status == OK ? PyLong_FromSize_t(total) : Py_NewRef(Py_None);
 }
 
 /* The rest */
@@ -355,6 +372,7 @@ static PyMethodDef functions[] = {
     {"open_shards", open_shards, METH_VARARGS, NULL},
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
+    {"stored_size", stored_size, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -19,7 +19,9 @@
 #define ADVICE_BYTES (128 << 10)
 /* Asking for so much costs little beside copying it, and faulting it in page by page a lot. */
 #define LARGE_RECORD_BYTES (1 << 20)
-#define SEAL 0x9E3779B97F4A7C15u /* See catalog/seals.py. */
+#define OFFSET_MASK 0x9E3779B97F4A7C15u /* See catalog/index.py. */
+#define MAX_OFFSET ((uint64_t)1 << 50)
+#define PAGE_BYTES 4096
 
 static atomic_long maps_in_use;
 static _Thread_local sigjmp_buf *volatile guard;
@@ -114,8 +116,8 @@ void shards_free(Shards *shards) {
     free(shards->starts);
 }
 
-bool shards_locate(const Shards *shards, int64_t number, Place *place) {
-    if (number < 0 || number >= shards->starts[shards->count]) return false;
+Status shards_locate(const Shards *shards, int64_t number, Place *place) {
+    if (number < 0 || number >= shards->starts[shards->count]) return NO_RECORD;
     size_t first = 0;
     for (size_t count = shards->count; count > 1; count -= count / 2)
         first += shards->starts[first + count / 2] <= number ? count / 2 : 0;
@@ -126,9 +128,9 @@ bool shards_locate(const Shards *shards, int64_t number, Place *place) {
     place->shard = shard;
     uint64_t own = (uint64_t)(number - shards->starts[first]);
     if (!file_read(&place->shard->index, own * sizeof(IndexEntry), sizeof(IndexEntry), &place->entry))
-        return false;
-    place->entry.offset ^= (own + 1) * SEAL;
-    return place->entry.length <= MAX_RECORD_SIZE;
+        return BAD_INDEX;
+    place->entry.offset ^= (own + 1) * OFFSET_MASK;
+    return place->entry.length <= MAX_RECORD_SIZE && place->entry.offset < MAX_OFFSET ? OK : BAD_INDEX;
 }
 
 static long disk_activity(void) {
@@ -189,8 +191,20 @@ void place_prefetch(const Place *place) {
     for (size_t at = 64; at < size; at += 64) PREFETCH(payload + at);
 }
 
-bool place_read(const Place *place, uint8_t *out) {
+/* Whether the bytes that lie at `offset` in their file are all zeros within some page of it. */
+static bool has_hole(const uint8_t *data, size_t size, uint64_t offset) {
+    static const uint8_t zeros[PAGE_BYTES];
+    for (size_t at = 0, run; at < size; at += run) {
+        run = MIN(size - at, PAGE_BYTES - (offset + at) % PAGE_BYTES);
+        if (!memcmp(data + at, zeros, run)) return true;
+    }
+    return false;
+}
+
+Status place_read(const Place *place, uint8_t *out) {
     IndexEntry entry = place->entry;
-    return file_read(&place->shard->data, entry.offset + HEADER_SIZE, entry.length, out) &&
-           checksum_masked(out, entry.length) == entry.checksum;
+    uint64_t start = entry.offset + HEADER_SIZE;
+    if (!file_read(&place->shard->data, start, entry.length, out)) return MISSING;
+    if (LIKELY(checksum_masked(out, entry.length) == entry.checksum)) return OK;
+    return has_hole(out, entry.length, start) ? MISSING : BAD_CHECKSUM;
 }

@@ -39,8 +39,8 @@ void shards_install_guard(void);
 
 void shards_free(Shards *shards);
 
-/* Look up record `number`. Returns false if it is out of range or the index cannot be read. */
-bool shards_locate(const Shards *shards, int64_t number, Place *place);
+/* Look up record `number`. */
+Status shards_locate(const Shards *shards, int64_t number, Place *place);
 
 /* Bracket a batch's reads: ask the disk for them all at once if recent batches had to wait, and
  * for large records in any case. */
@@ -56,6 +56,6 @@ void place_prefetch(const Place *place);
 
 /* Copy the payload to `out` and check the copy against the index, so that nothing done to the
  * file, before or after, can change what is parsed. */
-bool place_read(const Place *place, uint8_t *out);
+Status place_read(const Place *place, uint8_t *out);
 
 #endif
