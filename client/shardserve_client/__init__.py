@@ -2,8 +2,9 @@
 
 from ._version import __version__
 from .aio import AsyncClient, AsyncDataset, AsyncStream
-from .batch import Batch
 from .client import Client
+from .core.batch import Batch
+from .core.ragged import Ragged
 from .core.schema import Feature, Schema
 from .dataset import Dataset
 from .errors import (
@@ -15,7 +16,6 @@ from .errors import (
     UnavailableError,
 )
 from .mixing import mix
-from .ragged import Ragged
 from .specs import (
     Audio,
     Boxes,

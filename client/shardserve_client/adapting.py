@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .batch import Batch
+from .core.batch import PER_FEATURE, PER_ROW, Batch
 from .core.columns import Array
 from .errors import DataError, RequestError
-
-PER_ROW = ("mask", "indices", "sources")
-PER_FEATURE = ("lengths", "present", "transforms", "segment_ids", "positions")
 
 _INT32 = {"i": np.iinfo(np.int32), "u": np.iinfo(np.uint32)}
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, Self
 
-from .batch import Batch, BatchBuilder
 from .client import Client
+from .core.batch import Batch, BatchBuilder
+from .core.packing import Pack, PackedBuilder
 from .core.schema import Schema
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .mapping import Stage
-from .packing import Pack, PackedBuilder
 from .specs import Features, Spec, choose_specs
 from .stats import Stats
 from .stream import Stream

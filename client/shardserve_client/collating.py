@@ -8,7 +8,7 @@ import torch
 
 from .adapting import is_numeric, require_dense
 from .core.columns import Array
-from .ragged import Ragged
+from .core.ragged import Ragged
 
 IGNORE_INDEX = -100
 LABEL_ALIASES = ("label", "label_ids")

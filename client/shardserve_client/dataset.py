@@ -7,18 +7,18 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from . import display
-from .batch import BatchBuilder
 from .core import pins, views
 from .core.arguments import one_of, whole_number
+from .core.batch import BatchBuilder
 from .core.columns import Array
+from .core.display import Table, counted
+from .core.packing import Pack, PackedBuilder
 from .core.reshaping import rename_features
 from .core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
-from .core.schema import Schema, find_feature
+from .core.schema import Schema, find_feature, schema_table
 from .core.source import PLAN_VERSION, Description, Plan, Source
 from .core.wire import Frame
 from .errors import DataError, RecordIndexError, RequestError
-from .packing import Pack, PackedBuilder
 from .ranks import Rank, choose_world
 from .specs import Features, Spec, choose_specs, spec_to_json
 from .stream import Stream
@@ -67,10 +67,10 @@ class Dataset:
         return f"<Dataset {self.name!r}: {len(self):,} records, {len(self.schema):,} features>"
 
     def __str__(self) -> str:
-        return display.dataset_text(self)
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        return display.dataset_html(self)
+        return self._table().html()
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | Array) -> Self: ...  # type: ignore[overload-overlap]
@@ -210,6 +210,9 @@ class Dataset:
             plan["bucket_by"] = bucket_by
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
         return Stream(self._source, self._pinned(plan), schedule, builder, prefetch_bytes)
+
+    def _table(self) -> Table:
+        return schema_table(self.schema, f"Dataset {self.name!r}: {counted(len(self), 'record')},")
 
     def _require_sound(self) -> None:
         if self._description.refusal:

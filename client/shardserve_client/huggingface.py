@@ -17,7 +17,7 @@ from unittest.mock import patch
 import numpy as np
 
 from .adapting import needing
-from .batch import Batch
+from .core.batch import Batch
 from .core.schedule import Schedule
 from .dataset import Dataset
 from .errors import DataError, RequestError

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .adapting import PER_FEATURE, convert_batch, is_numeric, narrowed, needing
-from .batch import Batch
+from .adapting import convert_batch, is_numeric, narrowed, needing
+from .core.batch import PER_FEATURE, Batch
 from .core.columns import Array
 from .errors import RequestError
 from .stream import Stream

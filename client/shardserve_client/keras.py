@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .adapting import narrowed, needing, require_dense
-from .batch import Batch
 from .core.arguments import whole_number
+from .core.batch import Batch
 from .core.state import Bookmark
 from .dataset import Dataset
 from .errors import RecordIndexError, RequestError, unknown_name

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from .batch import Batch
+from .core.batch import Batch
 from .errors import RequestError
 
 

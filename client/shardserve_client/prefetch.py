@@ -8,7 +8,7 @@ from concurrent import futures
 from time import perf_counter
 from typing import Any
 
-from .batch import Batch
+from .core.batch import Batch
 from .core.columns import reuse_freed_memory
 from .core.source import Frames
 from .core.state import Bookmark

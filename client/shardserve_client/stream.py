@@ -7,8 +7,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
-from .batch import Batch, BatchBuilder
 from .core.arguments import whole_number
+from .core.batch import Batch, BatchBuilder
 from .core.schedule import Schedule
 from .core.source import Plan, Source
 from .core.state import (

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .adapting import PER_FEATURE, PER_ROW, needing
-from .batch import Batch
+from .adapting import needing
 from .core.arguments import one_of
+from .core.batch import PER_FEATURE, PER_ROW, Batch
+from .core.ragged import Ragged
 from .dataset import Dataset
 from .errors import RequestError
-from .ragged import Ragged
 from .stream import Stream
 
 with needing("tensorflow"):

@@ -1,4 +1,4 @@
-"""The checksum that ties a JSON answer to the request that it answers.
+"""The checksum that ties a JSON response to its request.
 
 Frames carry their own. Without this, one changed digit would give a dataset another length.
 """
@@ -10,8 +10,8 @@ from crc32c import crc32c
 HEADER = "Shardserve-Checksum"
 
 
-class Seal:
-    """Takes the path and the query decoded, since a proxy may spell them differently."""
+class Checksum:
+    """The CRC32C of a request and its response. The target is decoded: proxies respell it."""
 
     def __init__(self, path: str, query: bytes, content_type: str) -> None:
         pairs = sorted(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
@@ -24,6 +24,6 @@ class Seal:
             so_far = crc32c(self._media_type) if self._body is None else self._body
             self._body = crc32c(part, so_far)
 
-    def of(self, status: int, answer: bytes) -> str:
+    def of(self, status: int, response: bytes) -> str:
         middle = f"{self._target}{status}".encode(errors="replace")
-        return f"{crc32c(answer, crc32c(middle, self._body or 0)):08x}"
+        return f"{crc32c(response, crc32c(middle, self._body or 0)):08x}"

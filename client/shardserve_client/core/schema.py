@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from .. import display
 from ..errors import RequestError, unknown_name
+from .display import Table, counted, span
 
 ValueType = Literal["bytes", "float32", "int64"]
 RecordKind = Literal["example", "sequence_example", "bytes"]
 
 RECORD = "record"
 """The one feature of records that are not Examples."""
+HEADINGS = ("feature", "type", "length", "steps", "bytes", "present")
+
+_KINDS = {"example": "Example", "sequence_example": "SequenceExample", "bytes": "not Examples"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +69,27 @@ class Schema(Mapping[str, Feature]):
         return len(self._features)
 
     def __repr__(self) -> str:
-        return display.schema_text(self)
+        return schema_table(self).text()
 
     def _repr_html_(self) -> str:
-        return display.schema_html(self)
+        return schema_table(self).html()
+
+
+def schema_table(schema: Schema, opening: str = "Schema:") -> Table:
+    title = f"{opening} {counted(len(schema), 'feature')} ({_KINDS[schema.kind]})"
+    return Table(title, HEADINGS, map(feature_cells, schema.values()), len(schema))
+
+
+def feature_cells(feature: Feature) -> tuple[str, str, str, str, str, int]:
+    """A cell for each of HEADINGS."""
+    return (
+        feature.name,
+        feature.type or "none",
+        span(feature.min_length, feature.max_length),
+        span(feature.min_steps, feature.max_steps),
+        span(feature.min_bytes, feature.max_bytes),
+        feature.present,
+    )
 
 
 def find_feature(schema: Schema, name: str) -> Feature:

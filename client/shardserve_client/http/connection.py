@@ -194,7 +194,7 @@ def _is_sealed(path: str, response: httpx.Response) -> bool:
     request, status = response.request, response.status_code
     if checksum.HEADER not in response.headers or status == httpx.codes.NOT_ACCEPTABLE:
         return False  # `Accept` is not under the seal.
-    ours = checksum.Seal(
+    ours = checksum.Checksum(
         unquote(f"/{path}"), request.url.query, request.headers.get("Content-Type", "")
     )
     ours.add_body(request.content)

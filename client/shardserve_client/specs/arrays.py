@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.arguments import one_of, whole_number
 from ..core.columns import Column, Layout
+from ..core.ragged import Ragged
 from ..core.schema import Schema, find_feature
 from ..errors import RequestError
-from ..ragged import Ragged
 from . import decoded
 from .base import Binding, Output, Spec, as_tuple, require_possible
 from .numbers import numeric_dtype

@@ -10,9 +10,9 @@ import numpy as np
 from ..core.arguments import whole_number
 from ..core.columns import Array, Column, Layout
 from ..core.lossless import from_tagged, to_tagged
+from ..core.ragged import Ragged
 from ..core.schema import Schema
 from ..errors import RequestError, RowError, unknown_name
-from ..ragged import Ragged
 
 _MAX_AXES = 60
 _MAX_VALUES = 1 << 40

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.arguments import one_of
 from ..core.columns import Array, Column, Layout, offsets_of
+from ..core.ragged import Ragged
 from ..core.schema import Schema, find_feature
 from ..errors import RequestError, RowError, unknown_name
-from ..ragged import Ragged
 from . import rows
 from .base import Binding, Output, Spec
 from .images import Pixels

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.arguments import one_of
 from ..core.columns import Array, Column, Layout, object_array
+from ..core.ragged import Ragged
 from ..core.schema import Feature
 from ..errors import RowError
-from ..ragged import Ragged
 from . import rows
 from .base import Output
 from .numbers import Numeric

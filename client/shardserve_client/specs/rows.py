@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..core.columns import Array, Column, offsets_of
+from ..core.ragged import Ragged
 from ..errors import RequestError, RowError
-from ..ragged import Ragged
 from .numbers import checked_cast
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.arguments import one_of, whole_number
 from ..core.columns import Array, Column, Layout, offsets_of, stored_values
+from ..core.ragged import Ragged
 from ..core.schema import Feature, Schema, ValueType, find_feature
 from ..errors import RequestError, RowError
-from ..ragged import Ragged
 from . import rows
 from .base import Binding, Output, Spec, as_shape, as_tuple, frozen, require_possible
 from .numbers import Numeric

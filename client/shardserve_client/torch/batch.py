@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from ..adapting import PER_FEATURE, PER_ROW, convert_batch, is_numeric
-from ..batch import Batch
+from ..adapting import convert_batch, is_numeric
 from ..core.arguments import whole_number
+from ..core.batch import PER_FEATURE, PER_ROW, Batch
+from ..core.ragged import Ragged
 from ..errors import RequestError
-from ..ragged import Ragged
 
 
 class RaggedTensor(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..adapting import convert_batch
-from ..batch import Batch
 from ..core.arguments import whole_number
+from ..core.batch import Batch
 from ..core.schedule import MAX_EVERY
 from ..core.state import Bookmark, to_state
 from ..dataset import Dataset

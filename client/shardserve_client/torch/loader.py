@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..adapting import PER_FEATURE, PER_ROW, convert_batch
-from ..batch import Batch
+from ..adapting import convert_batch
 from ..core.arguments import one_of, whole_number
+from ..core.batch import PER_FEATURE, PER_ROW, Batch
 from ..core.state import Bookmark, resume_plan
 from ..dataset import Dataset
 from ..errors import RequestError

@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardserve_client.core.checksum import HEADER, Seal
+from shardserve_client.core.checksum import HEADER, Checksum
 
 from . import errors
 
@@ -18,7 +18,7 @@ class SealedAnswers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not (path := get_route_path(scope)).startswith("/v1/"):
             return await self._app(scope, receive, send)
-        seal = Seal(path, scope["query_string"], Headers(scope=scope).get("Content-Type", ""))
+        seal = Checksum(path, scope["query_string"], Headers(scope=scope).get("Content-Type", ""))
         held: list[Message] = []
 
         async def receive_into_seal() -> Message:

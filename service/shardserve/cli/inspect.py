@@ -10,7 +10,7 @@ from shardserve.api.routes.models import DatasetInfo, SchemaInfo
 from shardserve.catalog import portable
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import describe_damage
-from shardserve_client import display
+from shardserve_client.core.schema import HEADINGS, feature_cells
 from shardserve_client.specs import choose_specs
 
 from . import console, options, spreading
@@ -90,8 +90,8 @@ def schema(sources: options.Sources, as_json: options.AsJson = False) -> None:
             print_title(snapshot, snapshot.schema.kind, is_first=not place)
             specs = choose_specs(list(snapshot.schema), snapshot.schema, snapshot.preset)
             console.print_table(
-                (*display.HEADINGS, "spec"),
-                [(*display.describe(f), specs[name]) for name, f in snapshot.schema.items()],
+                (*HEADINGS, "spec"),
+                [(*feature_cells(f), specs[name]) for name, f in snapshot.schema.items()],
             )
     conclude(catalog)
 

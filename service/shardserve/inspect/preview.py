@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from shardserve.pipeline.job import Job
 from shardserve_client.core.columns import Array
 from shardserve_client.core.lossless import to_json
-from shardserve_client.ragged import Ragged
+from shardserve_client.core.ragged import Ragged
 from shardserve_client.specs import Fixed, Raw, Spec, Tensor
 
 from . import media

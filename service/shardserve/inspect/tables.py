@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from shardserve.pipeline.job import Job
-from shardserve_client.adapting import PER_FEATURE
-from shardserve_client.batch import Batch
+from shardserve_client.core.batch import PER_FEATURE, Batch
 from shardserve_client.core.schedule import Step
 from shardserve_client.errors import RequestError
 from shardserve_client.specs.base import Spec, as_tuple

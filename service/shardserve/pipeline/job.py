@@ -13,14 +13,14 @@ from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import BatchMemory, claim
 from shardserve.execution.meter import meter
-from shardserve_client.batch import DATASETS, SOURCES, BatchBuilder
 from shardserve_client.core import wire
 from shardserve_client.core.arguments import whole_number
+from shardserve_client.core.batch import DATASETS, SOURCES, BatchBuilder
 from shardserve_client.core.columns import Layout, offsets_of
+from shardserve_client.core.packing import ROW_SIZES, PackedBuilder
 from shardserve_client.core.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.core.views import joint_fingerprint
 from shardserve_client.errors import RequestError
-from shardserve_client.packing import ROW_SIZES, PackedBuilder
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 
 from .bucketing import Buckets

@@ -15,10 +15,10 @@ import numpy as np
 
 from shardserve.execution.memo import Memo
 from shardserve_client.core.columns import Layout, offsets_of
+from shardserve_client.core.packing import packed_lengths
+from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.schedule import Cursor, Schedule, Step
 from shardserve_client.errors import RequestError
-from shardserve_client.packing import packed_lengths
-from shardserve_client.ragged import Ragged
 from shardserve_client.specs import Spec
 
 from .lengths import Lengths, window_around

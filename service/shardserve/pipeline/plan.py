@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.columns import Layout
+from shardserve_client.core.packing import MAX_ROW_LENGTH
 from shardserve_client.core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, MAX_EVERY, Last
 from shardserve_client.core.schema import ValueType
 from shardserve_client.core.state import WINDOW_PATTERN
-from shardserve_client.packing import MAX_ROW_LENGTH
 
 from .views.ops import Strict as Strict
 from .views.ops import Unit

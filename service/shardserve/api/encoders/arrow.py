@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from shardserve.inspect.tables import Tables, columns_of
 from shardserve.pipeline.job import Job
-from shardserve_client.batch import Batch
+from shardserve_client.core.batch import Batch
 from shardserve_client.core.columns import offsets_of
+from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.core.wire import Piece
 from shardserve_client.errors import DataError, ShardserveError, to_problem
-from shardserve_client.ragged import Ragged
 from shardserve_client.specs import Spec, Text
 
 from ..body import Fatal, Unfinished

@@ -13,10 +13,10 @@ import numpy as np
 from shardserve.inspect.tables import Tables, columns_of
 from shardserve.pipeline.job import Job
 from shardserve_client.core.lossless import MAX_EXACT_INTEGER, to_json
+from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.core.wire import Piece
 from shardserve_client.errors import ShardserveError, to_problem
-from shardserve_client.ragged import Ragged
 
 from ..body import Fatal, Unfinished
 

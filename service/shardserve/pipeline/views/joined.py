@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardserve_client.core.columns import Array, Column, Layout, offsets_of, packed_bytes
+from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.reshaping import merge_presets, merge_schemas
-from shardserve_client.ragged import Ragged
 
 from .selection import Numbers
 from .tables import Classes, Read, Table, key_of

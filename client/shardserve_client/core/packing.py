@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import DataError, RequestError, RowError, unknown_name
+from ..specs import Padded, Spec, VarLen
+from . import wire
+from .arguments import whole_number
 from .batch import Batch, BatchBuilder
-from .core import wire
-from .core.arguments import whole_number
-from .core.columns import Array, offsets_of
-from .core.schema import Schema
-from .errors import DataError, RequestError, RowError, unknown_name
+from .columns import Array, offsets_of
 from .ragged import Ragged
-from .specs import Padded, Spec, VarLen
+from .schema import Schema
 
 ROW_SIZES = ":row_sizes"
 MAX_ROW_LENGTH = 1 << 26

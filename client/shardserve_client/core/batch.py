@@ -1,0 +1,151 @@
+"""A batch, and how a frame becomes one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import DataError, RequestError, RowError
+from ..specs import Output, Spec, bind
+from . import wire
+from .ragged import Ragged
+from .schema import Schema
+from .views import seed_number
+
+SOURCES = ":sources"
+DATASETS = ":datasets"
+
+# The attributes of a batch that hold an array, and those that hold one for each feature.
+PER_ROW = ("mask", "indices", "sources")
+PER_FEATURE = ("lengths", "present", "transforms", "segment_ids", "positions")
+
+
+class Batch(dict[str, Any]):
+    """Features by name, each an array or a Ragged with a row for each record."""
+
+    indices: NDArray[np.int64]
+    """Each row's record number in its stored dataset; -1 on padding rows."""
+    mask: NDArray[np.bool_]
+    """False on rows that are only padding, or that are in `errors`."""
+    lengths: dict[str, NDArray[np.int64]]
+    """For padded features, the items in each row before padding."""
+    present: dict[str, NDArray[np.bool_]]
+    """For features with a default, False where it stood in."""
+    transforms: dict[str, NDArray[np.float32]]
+    """For images, each row's 3x3 affine map from stored (x, y, 1) to the pixels given."""
+    errors: dict[int, str]
+    """By row, what went wrong where a spec has `on_error="mask"`."""
+    epoch: int
+    state: dict[str, Any]
+    """Resumes from just after this batch."""
+    sources: NDArray[np.int64] | None
+    """For a mix, which of its sources each row is from; -1 on padding rows."""
+    segment_ids: dict[str, NDArray[np.int64]]
+    """For packed features, which of its row's records each item is from: 1, 2, ...; or else 0."""
+    positions: dict[str, NDArray[np.int64]]
+    """For packed features, each item's place in its own record."""
+
+    def with_features(self, features: Mapping[str, Any]) -> Self:
+        """A batch of other features, with this one's mask, indices, state and the rest."""
+        batch = type(self)(features)
+        batch.__dict__.update(self.__dict__)
+        return batch
+
+    def rngs(self, seed: int = 0) -> list[np.random.Generator]:
+        """A random generator for each row, padding rows included, that a resume reproduces.
+
+        It depends on the stream's seed, the epoch, the row's record and `seed`, which tells two
+        uses apart. A mix repeats records, so there it also depends on the row's place.
+        """
+        columns = [self.indices, *(places[:, 0] for places in self.positions.values())]
+        if (steps := getattr(self, "steps", None)) is not None:
+            columns.append(steps)
+        if self.sources is not None:
+            rows = len(self.mask)
+            columns += [self.sources, np.arange(rows), np.full(rows, self.state["position"])]
+        firsts = [c.values[c.offsets[:-1]] if isinstance(c, Ragged) else c for c in columns]
+        shared = [n % 2**64 for n in (self.state["seed"], self.epoch, seed_number(seed))]
+        # As 64-bit words, a padding row's -1 is valid, and no two keys run together.
+        keys = np.array([[*shared, *[0] * len(firsts)]] * len(self.mask), np.uint64)
+        keys[:, len(shared) :] = np.column_stack(firsts).astype(np.uint64)
+        return [np.random.default_rng(key) for key in keys.view(np.uint32)]
+
+    def __copy__(self) -> Self:
+        return self.with_features(self)
+
+
+class BatchBuilder:
+    """Applies specs to the columns of each frame. A locator names the records of one dataset."""
+
+    def __init__(
+        self, specs: Mapping[str, Spec], schema: Schema, *locators: Callable[[int], str]
+    ) -> None:
+        self.specs = specs
+        self.bindings = {name: bind(name, spec, schema) for name, spec in specs.items()}
+        self._locators = locators
+        self._names = {
+            name: [wire.tensor_names(name, n) for n in range(b.decoded_columns or len(b.layouts))]
+            for name, b in self.bindings.items()
+        }
+
+    def build(self, frame: wire.Frame) -> Batch:
+        records = frame.tensors[wire.INDICES].astype(np.int64, copy=False)
+        batch = Batch()
+        batch.mask = np.arange(len(records)) < int(frame.metadata["rows"])
+        batch.indices = np.where(batch.mask, records, -1)
+        batch.epoch = int(frame.metadata["epoch"])
+        batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
+        batch.segment_ids, batch.positions = {}, {}
+        sources = frame.tensors.get(SOURCES)
+        batch.sources = None if sources is None else np.where(batch.mask, sources, -1)
+        for name, output in self.outputs(frame).items():
+            batch[name] = output.value
+            if output.lengths is not None:
+                batch.lengths[name] = output.lengths
+            if output.present is not None:
+                batch.present[name] = output.present
+            if output.transforms is not None:
+                batch.transforms[name] = output.transforms
+            for error in output.errors:
+                if batch.mask[error.row]:
+                    batch.mask[error.row] = False
+                    batch.errors[error.row] = self._explain(name, error, frame)
+        return batch
+
+    def outputs(self, frame: wire.Frame) -> dict[str, Output]:
+        outputs, tensors = {}, frame.tensors
+        try:
+            for name, binding in self.bindings.items():
+                outputs[name] = binding.build(
+                    [wire.get_column(tensors, n) for n in self._names[name]]
+                )
+            for name, binding in self.bindings.items():
+                if binding.finish:
+                    outputs[name] = binding.finish(outputs[name], outputs)
+        except RowError as error:
+            raise DataError(self._explain(name, error, frame), "bad_feature") from None
+        except MemoryError as error:
+            message = f"There is not enough memory for a batch of {name!r}. {error}"
+            raise RequestError(message, "batch_too_large") from None
+        return outputs
+
+    def is_padded_to_longest(self, name: str, batch: Batch) -> bool:
+        """Whether that feature's second axis can differ from one batch to another."""
+        if name not in batch.lengths or name in batch.segment_ids:
+            return False
+        return not any(getattr(self.specs[name], size, None) for size in ("length", "frames"))
+
+    def require_fixed_length(self, name: str, batch: Batch) -> None:
+        """Refuse a feature whose shape would differ between the ranks of one global array."""
+        if self.is_padded_to_longest(name, batch):
+            raise RequestError(
+                f"{name!r} is padded to each rank's longest row, but a global array needs one "
+                "shape. Give its spec a length, such as Padded(512)."
+            )
+
+    def _explain(self, name: str, error: RowError, frame: wire.Frame) -> str:
+        key = self.bindings[name].layouts[0].key or name
+        datasets = frame.tensors.get(DATASETS)
+        locate = self._locators[0 if datasets is None else datasets[error.row]]
+        return f"{locate(int(frame.tensors[wire.INDICES][error.row]))}: {key!r} {error.problem}."

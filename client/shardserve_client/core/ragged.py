@@ -1,0 +1,93 @@
+"""Rows of differing lengths."""
+
+import operator
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import RequestError
+from .arguments import whole_number
+from .columns import Array, offsets_of
+
+
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `values` may itself be Ragged."""
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self, values: "Array | Ragged", offsets: ArrayLike) -> None:
+        self.values = values
+        self.offsets: NDArray[np.int64] = np.asarray(offsets, np.int64)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        """One row; or, given a slice, a mask or row numbers, a Ragged of those rows."""
+        if not isinstance(index, slice) and np.ndim(index) == 0:
+            row = range(len(self))[operator.index(index)]
+            return self.values[self.offsets[row] : self.offsets[row + 1]]
+        starts = self.offsets[:-1][index]
+        lengths = self.offsets[1:][index] - starts
+        offsets = offsets_of(lengths)
+        items = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Ragged(self.values[items], offsets)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} rows, {len(self.values)} items, {self.dtype})"
+
+    def tolist(self) -> list[Any]:
+        items = self.values.tolist()
+        return [items[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def to_dense(self, fill: Any = 0, length: int | None = None) -> Array:
+        """Pad every row to `length`, or to the longest. For bytes and text, 0 means empty."""
+        items = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
+        lengths = self.lengths
+        longest = int(lengths.max(initial=0))
+        length = longest if length is None else whole_number("length", length, longest)
+        dense = np.zeros((len(self), length, *items.shape[1:]), items.dtype)
+        if items.dtype.kind not in "biuf" or type(fill) is not int or fill:
+            dense.fill(_fill_value(fill, items))
+        dense[_leading_mask(lengths, length)] = items
+        return dense
+
+
+def _leading_mask(lengths: Array, width: int) -> Array:
+    """Row `i` is true in its first `lengths[i]` places. Copying windows beats comparing."""
+    edge = b"\1" * width + bytes(width)
+    mask: Array = np.ndarray((width + 1, width), bool, edge, 0, (1, 1))[width - lengths]
+    return mask
+
+
+def _fill_value(fill: Any, items: Array) -> Any:
+    if items.dtype == object:
+        if isinstance(fill, int) and fill == 0:
+            return "" if items.size and isinstance(items.flat[0], str) else b""
+        return fill
+    try:
+        with np.errstate(all="raise"):
+            value = items.dtype.type(fill)
+        if np.ndim(value) or (items.dtype.kind in "iub" and value != fill):
+            raise ValueError
+    except (ValueError, TypeError, ArithmeticError):
+        raise RequestError(f"The fill {fill!r} cannot be held by {items.dtype}.") from None
+    return value
