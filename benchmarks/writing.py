@@ -71,9 +71,8 @@ def write_with_tensorflow(data: Path, out: Path) -> Job:
 
 
 def export_with_shardserve(data: Path, out: Path) -> Job:
-    from shardserve.cli.export import export
+    from shardserve.cli.convert import Destination, export
     from shardserve.cli.options import Indexing
-    from shardserve.cli.writing import Destination
     from shardserve.convert.export import exporting  # noqa: F401
 
     return lambda: export(

@@ -1,14 +1,13 @@
-"""`shardserve.open`."""
+"""`shardserve.open`, which reads a dataset in this process, with no server."""
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Literal
 
 from shardserve_client import Dataset
 
-from .convert.direct import logged, with_sources_converted
+from .convert.direct import log, with_sources_converted
 from .convert.reading import Report
 from .pipeline.local import open_dataset
 from .settings import load_settings
@@ -31,18 +30,12 @@ def open(
     settings = load_settings(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
-    return open_dataset(with_sources_converted(settings, _reporting), name)
+    return open_dataset(with_sources_converted(settings, lambda: nullcontext(Report(_say))), name)
 
 
-@contextmanager
-def _reporting() -> Iterator[Report]:
-    """A conversion's report. It is logged, but its warnings go to `warnings`."""
-    with logged() as log:
-
-        def say(message: str) -> None:
-            if message.startswith("Warning: "):
-                warnings.warn(message.removeprefix("Warning: "), stacklevel=1)
-            else:
-                log.say(message)
-
-        yield Report(say)
+def _say(message: str) -> None:
+    """A conversion's messages are logged, but joined splits are warned of, as for shards."""
+    if " joins the splits " in message:
+        warnings.warn(message.removeprefix("Warning: "), stacklevel=1)
+    else:
+        log(message)

@@ -5,11 +5,11 @@ import json
 import shutil
 import struct
 
-import keepsakes
 import numpy as np
 import pytest
+import release_artifacts
 import safetensors.numpy
-from keepsakes import CLASSES, RECORDS, STORED, plain
+from release_artifacts import CLASSES, RECORDS, STORED, plain
 
 import shardserve
 import shardserve_client as ss
@@ -70,7 +70,7 @@ def test_shards_and_their_sidecar(release, parser):
     assert ds.class_names == {"label": CLASSES}
     (batch,) = ds.batches(RECORDS, shuffle=False)
     for number in range(RECORDS):
-        written = {**keepsakes.record(number), "photo": keepsakes.pixels(number)}
+        written = {**release_artifacts.record(number), "photo": release_artifacts.pixels(number)}
         assert batch["age"][number].tolist() == ([written["age"]] if number % 4 else [])
         for name in written.keys() - {"age"}:
             value, expected = batch[name][number], written[name]
@@ -81,7 +81,7 @@ def test_shards_and_their_sidecar(release, parser):
 
 
 def test_the_writer_still_writes_what_that_release_reads(release, tmp_path):
-    keepsakes.write_pets(tmp_path / "pets")
+    release_artifacts.write_pets(tmp_path / "pets")
     kept, new = release / "pets", tmp_path / "pets"
     assert {path.name for path in new.iterdir()} == {path.name for path in kept.iterdir()}
     assert read_json(new / "shardserve.json") == read_json(kept / "shardserve.json")
@@ -90,7 +90,7 @@ def test_the_writer_still_writes_what_that_release_reads(release, tmp_path):
 
 
 def test_states_resume_with_the_same_batches(release):
-    streams = keepsakes.streams(shardserve.open(release / "pets"))
+    streams = release_artifacts.streams(shardserve.open(release / "pets"))
     for name, saved in read_json(release / "states.json").items():
         streams[name].load_state_dict(saved["state"])
         assert saved["rest"], name
@@ -157,5 +157,8 @@ def test_that_releases_server_can_still_be_read(release):
         problem = {"status": 400, "code": "invalid_request", "detail": f"New: {path} {body}"}
         return 400, "application/problem+json", json.dumps(problem).encode()
 
-    with keepsakes.answering(replay) as url:
-        assert keepsakes.converse(url) == read_json(release / "http" / "batches.json")["batches"]
+    with release_artifacts.answering(replay) as url:
+        assert (
+            release_artifacts.converse(url)
+            == read_json(release / "http" / "batches.json")["batches"]
+        )

@@ -162,7 +162,7 @@ def test_a_conversion_is_that_of_one_process(kind, tmp_path, capfd, monkeypatch)
     arguments += ["--preset", "cifar10"] if kind == "binary" else []
     alone = shardserve_here(capfd, *arguments, "--out", tmp_path / "alone")
     monkeypatch.setattr(Reading, "each", refuse)
-    monkeypatch.setattr(Reading, "in_parallel", refuse)
+    monkeypatch.setattr(Reading, "map", refuse)
     spread = shardserve_here(capfd, *arguments, "--out", tmp_path / "spread", "--ray", ADDRESS)
     assert len(expected := contents(tmp_path / "alone")) == 4
     assert contents(tmp_path / "spread") == expected

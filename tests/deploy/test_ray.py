@@ -50,7 +50,7 @@ def test_a_cluster_that_is_not_there_is_named(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         result = run_cli("stats", shard, "--ray", address)
-    assert result.stderr == f"Error: No Ray cluster answers at {address}: Connection refused.\n"
+    assert result.stderr == f"Error: No Ray cluster responds at {address}: Connection refused.\n"
 
 
 def test_without_ray_the_extra_is_named():

@@ -1,10 +1,11 @@
-"""The FastAPI application."""
+"""The FastAPI application: its routes, its middleware and its security headers."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardserve import __version__, decode
 from shardserve.catalog.catalog import Catalog
@@ -15,11 +16,21 @@ from shardserve.inspect.statistics.store import StatisticsStore
 
 from . import auth, errors, metrics, redaction
 from .checksums import SealedAnswers
-from .headers import SafetyHeaders
 from .logs import RequestLog
 from .routes import batches, datasets, health, pages, preview, records, statistics, values
 from .scoping import Scoping
 from .stream import OpenStreams
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+]
 
 
 def create_app(catalog: Catalog | Follower) -> FastAPI:
@@ -50,10 +61,25 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     app.add_middleware(Scoping, catalog, StatisticsStore(catalog))
     app.add_middleware(SealedAnswers)
     app.add_middleware(auth.Guard, catalog.settings)
-    app.add_middleware(SafetyHeaders)
+    app.add_middleware(SecurityHeaders)
     app.add_middleware(RequestLog)
     errors.install(app)
     data = (datasets, statistics, records, values, batches, preview)
     for routes in (health, metrics, auth, *data, pages):
         app.include_router(routes.router)
     return app
+
+
+class SecurityHeaders:
+    """The middleware whose headers let a browser run nothing but the inspector's own files."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)

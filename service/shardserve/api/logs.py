@@ -22,6 +22,8 @@ logger = logging.getLogger("shardserve")
 
 
 class _JsonLines(logging.Formatter):
+    """A formatter of log records as JSON lines."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -47,7 +49,7 @@ def configure(format: Literal["text", "json"]) -> None:
 
 
 class RequestLog:
-    """Takes a proxy's X-Request-ID, or makes one, and returns it with the response."""
+    """The middleware that logs each request, under a proxy's X-Request-ID or a new one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

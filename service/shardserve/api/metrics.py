@@ -79,6 +79,8 @@ def _forget_dead_workers(folder: str) -> None:
 
 
 class _Datasets:
+    """A collector of the number of datasets in each status."""
+
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._entries = entries
 

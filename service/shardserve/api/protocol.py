@@ -1,4 +1,4 @@
-"""Connections. Uvicorn waits for ever on a request that stops short, or an answer left unread."""
+"""The HTTP protocol, with the timeouts that uvicorn lacks for stalled requests and responses."""
 
 import asyncio
 import contextlib
@@ -14,16 +14,18 @@ _EXTENSION = "shardserve.transport"
 
 
 class Link(NamedTuple):
+    """A request's transport, and an event that is set when its connection is lost."""
+
     transport: asyncio.Transport
     lost: asyncio.Event
 
 
 class Protocol(HttpToolsProtocol):
-    """Uvicorn's own, which also drops a stalled peer, and shows each request its transport."""
+    """Uvicorn's protocol, which also drops a stalled peer and gives each request its `Link`."""
 
     def __init__(self, *arguments: Any, stall_seconds: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._patience = max(stall_seconds, self.timeout_keep_alive)
+        self._timeout = max(stall_seconds, self.timeout_keep_alive)
         self._received = 0
         self._lost = asyncio.Event()
 
@@ -51,14 +53,14 @@ class Protocol(HttpToolsProtocol):
         self.loop.call_later(_DRAIN_SECONDS, self.transport.abort)
 
     def _watch(self, before: object) -> None:
-        """An answer that is under way is left to `Body`, which knows whose turn it is."""
+        """A response that is under way is left to `Body`, which knows whose turn it is."""
         cycle = self.cycle
-        is_answering = cycle and not (cycle.more_body or cycle.response_complete)
-        if is_answering and not self.transport.is_closing():
+        is_responding = cycle and not (cycle.more_body or cycle.response_complete)
+        if is_responding and not self.transport.is_closing():
             progress = None
         elif (progress := (self._received, backlog(self.transport))) == before:
             self.transport.abort()
-        self._timer = self.loop.call_later(self._patience, self._watch, progress)
+        self._timer = self.loop.call_later(self._timeout, self._watch, progress)
 
 
 def link_of(scope: Scope) -> Link | None:

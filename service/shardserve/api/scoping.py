@@ -1,6 +1,6 @@
-"""The middleware that gives each request its catalog: current, and limited to its token's scope.
+"""Scoping: each request gets the current catalog, limited to its token's datasets.
 
-Only this holds the whole catalog, so a route has no other to ask.
+Only the middleware holds the whole catalog, so a route has no other to ask.
 """
 
 import asyncio
@@ -9,18 +9,49 @@ from starlette.requests import HTTPConnection
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardserve.catalog.catalog import BaseCatalog
+from shardserve.catalog.catalog import BaseCatalog, Entry
+from shardserve.catalog.files import Skipped
+from shardserve.catalog.snapshot import Snapshot
 from shardserve.inspect.statistics.store import StatisticsStore
 from shardserve_client.errors import ShardserveError
 
 from . import errors
 from .auth import Grant
-from .visible import VisibleCatalog
 
 _NOTHING = Grant(patterns=())
 
 
+class VisibleCatalog:
+    """The catalog as one token sees it. What lies outside its scope does not seem to exist."""
+
+    def __init__(self, catalog: BaseCatalog, grant: Grant) -> None:
+        self._catalog = catalog
+        self._grant = grant
+        self.settings, self.cache = catalog.settings, catalog.cache
+
+    @property
+    def is_settled(self) -> bool:
+        """Of the whole server, as `/readyz` tells anyone."""
+        return self._catalog.is_settled
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self._catalog.within(self._grant.patterns)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return self._catalog.skipped if self._grant.patterns is None else []
+
+    def entry(self, name: str) -> Entry:
+        return self._catalog.entry(name, self._grant.patterns)
+
+    def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
+        return self._catalog.snapshot(name, fingerprint, self._grant.patterns)
+
+
 class Scoping:
+    """The middleware that gives each request its `VisibleCatalog`."""
+
     def __init__(self, app: ASGIApp, catalog: BaseCatalog, statistics: StatisticsStore) -> None:
         self._app = app
         self._catalog = catalog

@@ -65,7 +65,7 @@ def url_of(listener: socket.socket, settings: Settings) -> str:
 
 
 class Server(uvicorn.Server):
-    """At shutdown, ends streams rather than waiting for them: their clients resume."""
+    """Uvicorn's server, which ends streams at shutdown: their clients resume."""
 
     def __init__(self, app: FastAPI, settings: Settings) -> None:
         super().__init__(_config(app, settings))

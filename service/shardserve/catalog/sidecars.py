@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardserve.formats import sidecar, tfds
-from shardserve.formats.hints import Hints, SidecarError
+from shardserve.formats.sidecar import Hints, SidecarError
 from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec, bind, choose_specs

@@ -8,9 +8,9 @@ import typer
 from shardserve import __version__, native
 from shardserve_client.errors import ShardserveError
 
-from . import cache, convert, demo, export, head, inspect, serve, stats
+from . import cache, convert, demo, head, inspect, serve, stats
 from .console import say
-from .groups import with_groups
+from .options import with_groups
 
 app = typer.Typer(
     help="Serve TFRecord shards as shuffled NumPy batches, without TensorFlow.",
@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(serve.serve, demo.demo, inspect.ls, inspect.index, inspect.count, inspect.schema),
-    *(head.head, stats.stats, inspect.verify, cache.cache, export.export),
+    *(head.head, stats.stats, inspect.verify, cache.cache, convert.export),
 ):
     app.command()(with_groups(command))
 app.add_typer(convert.app, name="convert")

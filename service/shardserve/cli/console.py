@@ -4,15 +4,25 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.console import Console, RenderableType
+from rich.filesize import decimal
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.naming import printable
+from shardserve.convert.reading import Report
 
 _LEVELS = {"Error": logging.ERROR, "Warning": logging.WARNING}
 
@@ -56,24 +66,51 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def short_number(value: int | float | str) -> str:
+    """A string here is a large integer, NaN or an infinity."""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def short_bytes(value: Any, width: int) -> str:
+    """A bytes value, from its JSON."""
+    if isinstance(value, str):
+        return repr(value) if len(value) <= width else f"{value[:width]!r}…"
+    if "text" in value:
+        return f"{value['text'][:width]!r}…"
+    size = value.get("size") or len(value["base64"].rstrip("=")) * 3 // 4
+    shape = f" {value['width']}x{value['height']}" if "width" in value else ""
+    return f"<{value.get('media_type', 'binary')}{shape}, {decimal(size)}>"
+
+
+class _Bar(Progress):
+    """A progress bar that polls a report."""
+
+    def __init__(self, report: Report, *columns: ProgressColumn) -> None:
+        self._report = report
+        super().__init__(*columns, console=_errors, transient=True)
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.task_ids:
+            self.update(task, completed=self._report.done, total=self._report.total)
+        return super().get_renderables()
+
+
+@contextlib.contextmanager
+def progress(label: str, amount: type[ProgressColumn] = TaskProgressColumn) -> Iterator[Report]:
+    """A report whose messages are printed, and whose progress is a bar on a terminal."""
+    report = Report(lambda text: _errors.print("\n".join(map(printable, text.split("\n")))))
+    title = TextColumn("{task.description}", markup=False)
+    bar = _Bar(report, title, BarColumn(), amount(), TimeRemainingColumn())
+    bar.add_task(printable(label), total=None)
+    with bar if _errors.is_terminal else contextlib.nullcontext():
+        yield report
+
+
 def wait_with_progress(catalog: Catalog) -> None:
     entries = list(catalog.entries.values())
     if catalog.wait(0.1):
         return
-    columns = "Indexing", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, console=_errors, transient=True, disable=not _errors.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=sum(entry.size for entry in entries))
+    with progress("Indexing", DownloadColumn) as report:
+        report.total = sum(entry.size for entry in entries)
         while not catalog.wait(0.1):
-            bar.update(task, completed=sum(entry.progress * entry.size for entry in entries))
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share done."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
-    is_hidden = not _errors.is_terminal
-    with Progress(*columns, console=_errors, transient=True, disable=is_hidden) as bar:
-        task = bar.add_task(printable(label), total=1)
-        yield lambda done: bar.update(task, completed=done)
+            report.done = sum(entry.progress * entry.size for entry in entries)

@@ -1,4 +1,4 @@
-"""`shardserve head`."""
+"""`shardserve head`, which prints the first records."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from shardserve.inspect.records import Presentation, RecordInfo, choose_features
 from shardserve.inspect.selection import Choice, choose_records
 
 from . import console, options
-from .loading import indexed_catalog
-from .reporting import conclude, print_title, short_bytes, snapshots_of
+from .console import short_bytes
+from .datasets import conclude, indexed_catalog, print_title, snapshots_of
 
 _SHOWN_VALUES = 6
 _SHOWN_CHARACTERS = 60

@@ -13,10 +13,15 @@ from shardserve.catalog.snapshot import describe_damage
 from shardserve_client.core.schema import HEADINGS, feature_cells
 from shardserve_client.specs import choose_specs
 
-from . import console, options, spreading
-from .loading import indexed_catalog
-from .reporting import conclude, print_title, snapshots_of
-from .troubles import say_harmless_skips
+from . import console, options
+from .datasets import (
+    conclude,
+    indexed_catalog,
+    print_title,
+    ray_cluster,
+    say_harmless_skips,
+    snapshots_of,
+)
 
 
 def _list(catalog: Catalog, as_json: bool) -> None:
@@ -53,10 +58,10 @@ def index(
     publish: Annotated[
         bool, Option("--publish", help="Also write them beside the data, for other machines.")
     ] = False,
-    ray: spreading.Ray = None,
+    ray: options.Ray = None,
 ) -> None:
     """Index shards into the cache, so that a server is ready as soon as it starts."""
-    with spreading.joined(ray) as cluster:
+    with ray_cluster(ray) as cluster:
         catalog = indexed_catalog(sources, cluster)
     _list(catalog, as_json)
     console.say(f"The indexes are in {catalog.cache.folder}.")

@@ -1,8 +1,15 @@
-"""Arguments that several commands take. None means not given, so a setting can stand."""
+"""Flags that several commands take, singly or as the fields of a dataclass.
 
+None means not given, so that a setting can stand.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -19,13 +26,16 @@ CacheSize = Annotated[
 ]
 OnDamage = Annotated[
     Literal["fail", "skip"] | None,
-    Option(help="Refuse a damaged dataset, or use its sound records [fail]."),
+    Option(help="Refuse a damaged dataset, or use its valid records [fail]."),
 ]
 Threads = Annotated[
     int | None, Option(metavar="N", help="Threads that index and build batches [one a core].")
 ]
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="Where to listen [127.0.0.1].")]
 Port = Annotated[int | None, Option(metavar="N", help="0 takes any free one [8000].")]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster, or auto.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -41,5 +51,46 @@ class Indexing:
 
 @dataclass(frozen=True)
 class Sources(Indexing):
+    """The paths and settings of a command that reports on datasets."""
+
     paths: Paths = None
     config: Config = None
+
+
+def with_groups(command: Callable[..., None], **kinds: type) -> Callable[..., None]:
+    """For Typer: the command, with each dataclass parameter replaced by that class's fields.
+
+    `kinds` names a subclass to use for a parameter, in place of its annotation.
+    """
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(kind := kinds.get(name, parameter.annotation)):
+            groups[name] = kind
+            parameters += map(_parameter_of, dataclasses.fields(kind))
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def run(**flags: Any) -> None:
+        given = {
+            name: kind(**{field.name: flags.pop(field.name) for field in dataclasses.fields(kind)})
+            for name, kind in groups.items()
+        }
+        command(**given, **flags)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {}
+    return run
+
+
+def _parameter_of(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """The converters know nothing of Typer, so their fields have their help as metadata."""
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default,
+        annotation=Annotated[field.type, Option(**field.metadata)]
+        if field.metadata
+        else field.type,
+    )

@@ -1,4 +1,4 @@
-"""`shardserve serve`."""
+"""`shardserve serve`, which runs the server."""
 
 import contextlib
 import threading
@@ -15,8 +15,7 @@ from shardserve.settings import Settings, load_settings
 from shardserve_client.errors import DataError
 
 from . import console, options
-from .loading import converted
-from .troubles import say_skipped, say_troubles
+from .datasets import converted, say_problems, say_skipped
 
 
 def serve(
@@ -94,4 +93,4 @@ def _announce(entry: Entry) -> None:
     if isinstance(snapshot := entry.outcome, Snapshot):
         records = console.counted(snapshot.records, "record")
         console.say(f"{entry.name}: {records} in {console.counted(len(snapshot.shards), 'shard')}")
-    say_troubles(entry)
+    say_problems(entry)

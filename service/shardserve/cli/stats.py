@@ -1,30 +1,36 @@
-"""`shardserve stats`."""
+"""`shardserve stats`, which prints each feature's statistics."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from shardserve.catalog.naming import printable
-from shardserve.catalog.snapshot import Snapshot
-from shardserve.inspect.statistics.report import Distribution, FeatureStatistics, Statistics
+from shardserve.inspect.statistics.report import Distribution, FeatureStatistics
 from shardserve.inspect.statistics.store import StatisticsStore
 
-from . import console, options, spreading
-from .loading import indexed_catalog
-from .reporting import conclude, print_title, short_bytes, short_number, snapshots_of
+from . import console, options
+from .console import short_bytes, short_number
+from .datasets import conclude, indexed_catalog, print_title, ray_cluster, snapshots_of
 
 _SHOWN_VALUES = 3
 _FEW_NUMBERS = 10
 
 
 def stats(
-    sources: options.Sources, as_json: options.AsJson = False, ray: spreading.Ray = None
+    sources: options.Sources, as_json: options.AsJson = False, ray: options.Ray = None
 ) -> None:
     """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
     documents = []
-    with spreading.joined(ray) as cluster:
+    with ray_cluster(ray) as cluster:
         catalog = indexed_catalog(sources, cluster)
-        store = StatisticsStore(catalog, spreading.digester(cluster))
+        digester = None
+        if cluster:
+            from shardserve.cluster.statistics import digest_runs
+
+            digester = partial(digest_runs, cluster)
+        store = StatisticsStore(catalog, digester)
         for place, snapshot in enumerate(snapshots_of(catalog)):
-            statistics = _compute(store, snapshot)
+            with console.progress(f"Reading {snapshot.name}") as report:
+                statistics = store.compute(store.request(snapshot), report.set_share)
             if as_json:
                 about = {"fingerprint": snapshot.fingerprint, "records": snapshot.records}
                 documents.append({"name": snapshot.name, **about, **statistics.model_dump()})
@@ -38,11 +44,6 @@ def stats(
     if as_json:
         console.print_json({"datasets": documents})
     conclude(catalog)
-
-
-def _compute(store: StatisticsStore, snapshot: Snapshot) -> Statistics:
-    with console.progress_bar(f"Reading {snapshot.name}") as report:
-        return store.compute(store.request(snapshot), report)
 
 
 def _print_tables(features: Mapping[str, FeatureStatistics]) -> None:
@@ -77,7 +78,7 @@ def _figures(feature: FeatureStatistics) -> Sequence[str | int]:
 
 
 def _notes(feature: FeatureStatistics) -> Sequence[str | int]:
-    notes = _remarks(feature, _mark(feature, "top"))
+    notes = _note_items(feature, _mark(feature, "top"))
     return [", ".join(notes)] if notes else ()
 
 
@@ -87,7 +88,7 @@ def _span(found: Distribution | None) -> str:
     return f"{found.min}" if found.min == found.max else f"{found.min}..{found.max}"
 
 
-def _remarks(feature: FeatureStatistics, mark: str) -> list[str]:
+def _note_items(feature: FeatureStatistics, mark: str) -> list[str]:
     odd = {"NaN": feature.nan, "+inf": feature.positive_infinity, "-inf": feature.negative_infinity}
     notes = [f"{count:,} {name}" for name, count in odd.items() if count]
     if images := feature.images:

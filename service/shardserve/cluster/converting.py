@@ -1,14 +1,14 @@
 """Converting on a cluster. Nodes read and encode files; this process writes them, in order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from shardserve.convert.encoder import Encoder, UnstorableError
-from shardserve.convert.reading import Reading, Report
+from shardserve.convert.reading import Reading, Report, Unreadable
 
 from .tasks import Cluster, fetch
 
@@ -20,22 +20,22 @@ _FILES_A_TASK = 32
 
 @dataclass
 class _NodeReading(Reading):
-    """Keeps what it would have said, for the caller to say in order."""
+    """A node's reading, which keeps its messages for the caller to print in order."""
 
-    remarks: list[tuple[str | None, str]] = field(default_factory=list)
+    messages: list[tuple[str | None, str]] = field(default_factory=list)
 
     def note(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            self.remarks.append((None, message))
+            self.messages.append((None, message))
 
     def fault(self, place: object, problem: str) -> None:
         super().fault(place, problem)
-        self.remarks.append((str(place), problem))
+        self.messages.append((str(place), problem))
 
 
 class ClusterReading(Reading):
-    """Where a kind's work refers to this, a node is given a blank reading of its own."""
+    """A reading whose work runs on Ray. It is pickled as a blank `_NodeReading`."""
 
     def __init__(
         self, cluster: Cluster, report: Report, skips_faults: bool, threads: int, out: Path
@@ -59,29 +59,18 @@ class ClusterReading(Reading):
             except UnstorableError:  # Its types clash with earlier files', as only we can see.
                 yield from work(item)
                 continue
-            for place, text in outcome.remarks:
+            for place, text in outcome.messages:
                 self.note(text) if place is None else self.fault(place, text)
             yield from map(fetch, results)
             self.report.done += outcome.report.done
 
-    def in_parallel(
-        self, work: Callable[[Item], Result], items: Sequence[Item]
-    ) -> Iterator[tuple[Item, Future[Result]]]:
-        self.report.total = len(items)
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         size = max(1, min(_FILES_A_TASK, len(items) // (4 * self._cluster.width)))
         groups = [items[start : start + size] for start in range(0, len(items), size)]
         streams = self._cluster.map_streams(partial(_load_all, work), groups)
-        for group, references in zip(groups, streams, strict=True):
-            for item, reference in zip(group, references, strict=True):
-                loaded = fetch(reference)
-                future: Future[Result] = Future()
-                try:
-                    # A file is left out only if it fails here too: a node may lack its mount.
-                    future.set_result(loaded[0] if loaded else work(item))
-                except Exception as error:
-                    future.set_exception(error)
-                yield item, future
-                self.report.done += 1
+        for item, loaded in zip(items, map(fetch, chain.from_iterable(streams)), strict=True):
+            # A file is left out only if it fails here too: a node may lack its mount.
+            yield work(item) if isinstance(loaded, Unreadable) else loaded
 
 
 def _read_through(
@@ -91,10 +80,9 @@ def _read_through(
     yield reading
 
 
-def _load_all(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[list[Result]]:
+def _load_all(work: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[Any]:
     for item in items:
         try:
-            loaded = [work(item)]
+            yield work(item)
         except Exception:
-            loaded = []
-        yield loaded
+            yield Unreadable()

@@ -21,6 +21,8 @@ logger = logging.getLogger("shardserve")
 
 
 class Replica:
+    """The Ray Serve deployment: the server's app, over a catalog that it has indexed."""
+
     async def __init__(self, chosen: Mapping[str, Any]) -> None:  # type: ignore[misc]
         """Ray sends no requests until this returns, so the cache is filled here."""
         self._settings = await asyncio.to_thread(_indexed, load_settings(**chosen))

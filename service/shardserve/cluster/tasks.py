@@ -36,7 +36,7 @@ def connect(address: str) -> Iterator["Cluster"]:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError) as error:
         raise UnavailableError(
-            f"Cannot join the Ray cluster at {address}: {_gist(error)}"
+            f"Cannot join the Ray cluster at {address}: {_summary(error)}"
         ) from None
     try:
         cluster = Cluster()
@@ -60,11 +60,11 @@ def _require_listener(address: str) -> None:
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
     except OSError as error:
         reason = error.strerror or error
-        raise UnavailableError(f"No Ray cluster answers at {address}: {reason}.") from None
+        raise UnavailableError(f"No Ray cluster responds at {address}: {reason}.") from None
 
 
 class Cluster:
-    """Ray runs a task again if its node dies, so each must be safe to repeat."""
+    """A joined Ray cluster. A task runs again if its node dies, so it must be repeatable."""
 
     def __init__(self) -> None:
         self._folder = Path.cwd()
@@ -137,10 +137,10 @@ def fetch(reference: Any) -> Any:
             raise error.cause from None
         raise ShardserveError(f"A task failed on the Ray cluster: {error.cause!r}.") from error
     except ray.exceptions.RayError as error:
-        raise UnavailableError(f"The Ray cluster failed: {_gist(error)}") from error
+        raise UnavailableError(f"The Ray cluster failed: {_summary(error)}") from error
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 

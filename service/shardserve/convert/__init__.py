@@ -1,1 +1,1 @@
-"""Other formats to TFRecord, and back."""
+"""Conversion of other formats to TFRecord, and export of TFRecord to others."""

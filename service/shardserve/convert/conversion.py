@@ -44,8 +44,8 @@ def convert(
             for records in chunks:
                 output.add(records)
         if not reading.encoder.records:
-            sound = " sound" if report.skipped else ""
-            raise DataError(f"There are no{sound} records in {', '.join(sources)}.")
+            valid = " valid" if report.skipped else ""
+            raise DataError(f"There are no{valid} records in {', '.join(sources)}.")
         with staging.writing():
             for name, text in reading.sidecars.items():
                 (staging.folder / name).write_text(text, "utf-8")

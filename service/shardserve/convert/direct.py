@@ -27,13 +27,12 @@ from shardserve.storage.leases import leased_shards
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
 from .conversion import convert
-from .kinds import media
+from .kinds import labels
 from .options import KINDS, Media, Options
 from .output import Arrangement
 from .reading import Reading, Report, readable
-from .recognition import by_split, name_of, recognise
 from .shards import Sharding
-from .sources import expand, files_in
+from .sources import by_split, class_folders, expand, files_in, name_of, recognise
 
 _VERSION = 3
 """Raised whenever a conversion's result changes, so that no older copy is served."""
@@ -45,17 +44,16 @@ def with_sources_converted(settings: Settings, reporting: Reporting) -> Settings
     """The same settings, with every source that holds no shards replaced by its copy."""
     if (replaced := _replace_all(settings, reporting)) == settings.sources():
         return settings
-    return settings.with_copies(replaced, partial(_replace_all, settings, logged))
+    return settings.with_copies(replaced, partial(_replace_all, settings, _logged))
 
 
-def logged() -> AbstractContextManager[Report]:
-    logger = logging.getLogger("shardserve")
+def log(message: str) -> None:
+    is_loss = message.startswith(("Warning", "Skipped", "Left out"))
+    logging.getLogger("shardserve").log(logging.WARNING if is_loss else logging.INFO, message)
 
-    def say(message: str) -> None:
-        is_loss = message.startswith(("Warning", "Skipped", "Left out"))
-        logger.log(logging.WARNING if is_loss else logging.INFO, message)
 
-    return nullcontext(Report(say))
+def _logged() -> AbstractContextManager[Report]:
+    return nullcontext(Report(log))
 
 
 def _replace_all(settings: Settings, reporting: Reporting) -> list[str]:
@@ -84,7 +82,7 @@ def _replace(source: str, settings: Settings, reporting: Reporting) -> list[str]
         groups = {None: joined}
     elif isinstance(options, Media) and not options.classes and not options.label_pattern:
         folders = (folder for group in groups.values() for folder in group)
-        classes = sorted({name for folder in folders for name in media.class_folders(folder)})
+        classes = sorted({name for folder in folders for name in class_folders(folder)})
         options = dataclasses.replace(options, classes=_as_flag(classes) or None)
     try:
         return [
@@ -182,7 +180,7 @@ def _stamps(paths: Iterable[Path], options: Options) -> Iterator[str]:
         files = [path]
         if isinstance(options, Media):
             quiet = Reading(Report(), skips_faults=True, threads=1, out=Path(os.devnull))
-            items, classes = media.find([path], options, quiet)
+            items, classes = labels.find([path], options, quiet)
             yield from sorted(classes)
             files = [*([] if path.is_dir() else [path]), *(item.path for item in items)]
         for file in files:

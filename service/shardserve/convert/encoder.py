@@ -1,4 +1,4 @@
-"""Records from values, and the specs that give those values back."""
+"""The encoder of records: Examples from values, and the specs that give those values back."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,8 @@ _SLICE_ROWS = 4096
 
 
 class UnstorableError(RequestError):
+    """A value that no record can hold, or that clashes with earlier ones."""
+
     code = "unstorable"
 
 
@@ -30,13 +32,15 @@ class Sparse(NamedTuple):
 
 
 class _Seen(NamedTuple):
+    """The form of a feature so far, and how many records have had it."""
+
     form: Form
     is_list: bool
     records: int
 
 
 class Encoder:
-    """Holds each feature to one type. A value that is refused leaves no trace."""
+    """A serializer that holds each feature to one type. A refused value leaves no trace."""
 
     def __init__(self) -> None:
         self.given_specs: dict[str, Spec] = {}

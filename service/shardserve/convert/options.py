@@ -1,7 +1,12 @@
-"""Each kind of source and its options, which are both flags and keys of the config file."""
+"""The options of each kind of source, which are both flags and keys of the config file."""
 
+import csv
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
+
+from shardserve_client.errors import RequestError, unknown_name
 
 
 def _option(default: Any, metavar: str | None, help: str) -> Any:
@@ -10,6 +15,8 @@ def _option(default: Any, metavar: str | None, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options that every kind has."""
+
     suffixes: ClassVar[tuple[str, ...]]
     """Those of the files that are taken from a folder."""
 
@@ -20,11 +27,15 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class _Textual(Options):
+    """The options of kinds that read text files."""
+
     encoding: str | None = _option(None, "NAME", "Such as utf-8 or shift-jis [detected].")
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Typed(_Textual):
+    """The options of kinds whose types are inferred from text."""
+
     types: str | None = _option(
         None, "NAME=TYPE,...", "Each of int64, float32, float64, bool, text or skip [inferred]."
     )
@@ -78,6 +89,8 @@ class Binary(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Media(_Textual):
+    """The options that images and videos share."""
+
     label_pattern: str | None = _option(
         None, "REGEX", "Finds the label in a file's name, such as '^(cat|dog)'."
     )
@@ -122,6 +135,8 @@ class Boxes(_Textual):
 
 @dataclass(frozen=True, kw_only=True)
 class _Columnar(Options):
+    """The options of kinds whose files hold typed columns."""
+
     select: str | None = _option(None, "[NEW=]NAME,...", "Which to take, and what to call them.")
     float32: bool = _option(False, None, "Round float64 to float32, rather than keep its bits.")
 
@@ -153,3 +168,45 @@ KINDS: dict[str, type[Options]] = {
     "arrays": Arrays,
     "parquet": Parquet,
 }
+
+
+def parse_list(text: str | None) -> list[str]:
+    """Items separated by commas. An item that holds one goes in double quotes."""
+    if text is None:
+        return []
+    return [item.strip() for row in csv.reader([text], skipinitialspace=True) for item in row]
+
+
+def parse_pairs(flag: str, text: str | None) -> dict[str, str]:
+    found = {}
+    for item in parse_list(text):
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise RequestError(f"{flag} is like a=1,b=2, so {item!r} will not do.")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def parse_select(text: str | None) -> dict[str, str]:
+    """Each new name and its old one, from "image=x_train,y"."""
+    found: dict[str, str] = {}
+    for new, _, old in (item.partition("=") for item in parse_list(text)):
+        new, old = new.strip(), (old or new).strip()
+        if found.setdefault(new, old) != old:
+            raise RequestError(f"--select gives the name {new!r} twice.")
+    return found
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([1-9]\d{0,4})(?:\s*[xX,]\s*([1-9]\d{0,4}))?\s*", text)
+    if not match:
+        raise RequestError(f"--size is a height and a width, like 224x224, not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def require_known(flag: str, noun: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise RequestError(f"In {flag}: {unknown_name(noun, name, known)}")

@@ -1,10 +1,13 @@
-"""Serialized records to a finished folder: split, shuffled and sharded as asked."""
+"""A conversion's output: serialized records, split, shuffled and sharded into a folder."""
 
 import contextlib
 import math
+import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +15,11 @@ from numpy.typing import NDArray
 from shardserve.formats import sidecar
 from shardserve.pipeline.permutation import permute
 from shardserve_client.core.arguments import MAX_INT64, whole_number
+from shardserve_client.core.columns import offsets_of
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec
 
 from .shards import Sharding, ShardSet
-from .spool import Spool
 from .staging import Staging
 
 UNSPLIT = "data"
@@ -29,6 +32,8 @@ _SPLIT_EPOCH = 2**62
 
 @dataclass(frozen=True)
 class Arrangement:
+    """How records are split and shuffled."""
+
     splits: Mapping[str, float] = field(default_factory=dict)
     shuffle: bool = False
     seed: int = 0
@@ -52,8 +57,40 @@ def parse_splits(text: str | None) -> dict[str, float]:
     return splits
 
 
+class Spool:
+    """Records set aside in temporary files: add them all, then read any."""
+
+    def __init__(self, folder: Path) -> None:
+        self._data = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._index = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._index.write(bytes(8))
+        self._offsets: NDArray[np.int64] | None = None
+        self.records = self.size = 0
+
+    def add(self, records: Sequence[bytes]) -> None:
+        offsets = offsets_of(np.fromiter(map(len, records), np.int64, len(records))) + self.size
+        self._data.write(b"".join(records))
+        self._index.write(offsets[1:].tobytes())
+        self.records += len(records)
+        self.size = int(offsets[-1])
+
+    def read(self, numbers: NDArray[np.int64]) -> list[bytes]:
+        if self._offsets is None:
+            self._data.flush()
+            self._index.flush()
+            self._offsets = np.memmap(self._index, np.int64, "r")
+        starts, ends = self._offsets[numbers].tolist(), self._offsets[numbers + 1].tolist()
+        file = self._data.fileno()
+        return [os.pread(file, end - start, start) for start, end in zip(starts, ends, strict=True)]
+
+    def close(self) -> None:
+        """What is still buffered is not wanted, and may not fit on the disk."""
+        for file in (self._data, self._index):
+            file.raw.close()
+
+
 class Output:
-    """Records go straight to their shards, unless they must all be counted first."""
+    """A folder being written. Records go straight to shards, unless they must be counted first."""
 
     def __init__(self, staging: Staging, sharding: Sharding, arrangement: Arrangement) -> None:
         self._staging, self._sharding, self._arrangement = staging, sharding, arrangement
@@ -79,7 +116,7 @@ class Output:
         """How many records each split has."""
         with self._guarded():
             if isinstance(self._sink, Spool):
-                counts = self._deal(self._sink)
+                counts = self._write_splits(self._sink)
             else:
                 counts = {UNSPLIT: self._records}
                 self._sink.finish()
@@ -105,7 +142,7 @@ class Output:
         shards = ShardSet(self._staging.folder, name, self._sharding, total)
         return self._resources.enter_context(shards)
 
-    def _deal(self, spool: Spool) -> dict[str, int]:
+    def _write_splits(self, spool: Spool) -> dict[str, int]:
         splits = self._arrangement.splits or {UNSPLIT: 1.0}
         ends = np.rint(np.cumsum(list(splits.values())) * spool.records).astype(np.int64)
         ends[-1] = spool.records

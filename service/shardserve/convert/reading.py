@@ -1,4 +1,4 @@
-"""What every kind's reader has to hand: files, an encoder, and somewhere to report."""
+"""What the readers of all kinds share: opening files, batching rows, and reporting faults."""
 
 import contextlib
 import gzip
@@ -6,35 +6,46 @@ import importlib
 import io
 import zipfile
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
+from shardserve.execution.parallel import ordered_map
 from shardserve_client.errors import DataError, RequestError
 
 from .encoder import Encoder
 
+_READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
 _SHOWN_FAULTS = 10
+_CHUNK_BYTES = 1 << 20
+_CHUNK_ROWS = 4096
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class Unreadable(Exception):
+    """A file that cannot be loaded. The message says why, as in "it has no frames"."""
+
+
 @dataclass
 class Report:
-    """How a run is going. `done` and `total` are in any one unit."""
+    """A run's progress and messages. `done` and `total` are in any one unit."""
 
     say: Callable[[str], None] = lambda message: None
-    done: int = 0
+    done: float = 0
     total: int | None = None
     skipped: int = 0
+
+    def set_share(self, share: float) -> None:
+        self.done, self.total = share, 1
 
 
 @dataclass
 class Reading:
+    """The state of one conversion, which its kind's `read` is given."""
+
     report: Report
     skips_faults: bool
     threads: int
@@ -48,6 +59,10 @@ class Reading:
         if message not in self._said:
             self._said.add(message)
             self.report.say(message)
+
+    def note_classes(self, names: Mapping[int, str]) -> None:
+        shown = ", ".join(f"{number} {name}" for number, name in list(names.items())[:20])
+        self.note(f"Classes: {shown}{f', of {len(names):,}' if len(names) > 20 else ''}.")
 
     def fault(self, place: object, problem: str) -> None:
         """Stop the run; or count what is being left out, and return."""
@@ -76,24 +91,33 @@ class Reading:
         for item in items:
             yield from work(item)
 
-    def in_parallel(
-        self, work: Callable[[Item], Result], items: Sequence[Item]
-    ) -> Iterator[tuple[Item, Future[Result]]]:
-        """In order, and only a little ahead of the caller."""
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """`work(item)` for each item, in order. It runs in parallel, so it changes nothing."""
+        return ordered_map(work, items, self.threads)
+
+    def load_each(
+        self, load: Callable[[Item], Result], items: Sequence[Item], place_of: Callable[[Item], str]
+    ) -> Iterator[tuple[Item, Result]]:
+        """Each item with what `load` makes of it. One that is `Unreadable` is a fault."""
+
+        def attempt(item: Item) -> Result | Unreadable:
+            try:
+                return load(item)
+            except Unreadable as error:
+                return error
+
         self.report.total = len(items)
-        pool = ThreadPoolExecutor(self.threads, "shardserve-convert")
-        pending: deque[tuple[Item, Future[Result]]] = deque()
-        try:
-            for number, item in enumerate(items, 1):
-                pending.append((item, pool.submit(work, item)))
-                while len(pending) > (2 * self.threads if number < len(items) else 0):
-                    yield pending.popleft()
-                    self.report.done += 1
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for item, result in zip(items, self.map(attempt, items), strict=True):
+            if isinstance(result, Unreadable):
+                self.fault(place_of(item), str(result))
+            else:
+                yield item, result
+            self.report.done += 1
 
 
 class _CountedFile(io.FileIO):
+    """A file that adds the bytes that are read to a report."""
+
     def __init__(self, path: Path, report: Report) -> None:
         super().__init__(path)
         self._report = report
@@ -107,13 +131,7 @@ class _CountedFile(io.FileIO):
 @contextlib.contextmanager
 def readable(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Names the file in any failure to read it."""
-    failures: tuple[type[Exception], ...] = (
-        OSError,
-        EOFError,
-        zlib.error,
-        zipfile.BadZipFile,
-        *also,
-    )
+    failures: tuple[type[Exception], ...] = (*_READ_ERRORS, *also)
     try:
         yield
     except RequestError:
@@ -129,3 +147,20 @@ def extra(module: str, name: str) -> Any:
     except ImportError:
         package = module.partition(".")[0]
         raise RequestError(f"This needs {package}: pip install 'shardserve[{name}]'.") from None
+
+
+def chunked(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    chunk: list[Item] = []
+    size = 0
+    for item in items:
+        chunk.append(item)
+        size += size_of(item)
+        if size >= _CHUNK_BYTES or len(chunk) >= _CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def rows_in_a_chunk(row_bytes: int) -> int:
+    return max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(row_bytes, 1)))

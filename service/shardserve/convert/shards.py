@@ -1,4 +1,4 @@
-"""Framing records, and dealing them in order into numbered, perhaps compressed, files."""
+"""Writing shards: records framed in order into numbered, perhaps compressed, files."""
 
 import contextlib
 import os
@@ -28,6 +28,8 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 @dataclass(frozen=True)
 class Sharding:
+    """Where shards are cut, and how they are compressed."""
+
     compression: str = "none"
     size: int | None = _DEFAULT_SIZE
     """The most bytes in a shard before compression, unless one record is larger."""
@@ -77,7 +79,7 @@ def shard_name(name: str, number: int, count: int, suffix: str) -> str:
 
 
 class ShardSet:
-    """Compresses and writes on a thread of its own, while the caller makes the next records."""
+    """One split's shards. A thread compresses and writes while the caller makes more records."""
 
     def __init__(self, folder: Path, name: str, sharding: Sharding, total: int | None) -> None:
         self._folder, self._name, self._sharding, self._total = folder, name, sharding, total
@@ -143,6 +145,8 @@ class ShardSet:
 
 
 class _ShardFile:
+    """One shard being written."""
+
     def __init__(self, path: Path, compression: str) -> None:
         self.path = path
         self._file: BinaryIO = path.open("wb")

@@ -25,12 +25,14 @@ _OURS = re.compile(r".*-\d{5,}-of-\d{5,}\..*|shardserve\.json|\.DS_Store|Thumbs\
 
 
 class OutputError(ShardserveError):
+    """A failure to write the output."""
+
     code = "output_error"
     status = 507
 
 
 class Staging:
-    """Write into `folder`, then `commit`. With `is_file`, it holds one file and its sidecar."""
+    """Output in the making: write into `folder`, then `commit`. `is_file` makes one file."""
 
     def __init__(
         self, out: Path, overwrite: bool, inputs: Iterable[Path] = (), is_file: bool = False

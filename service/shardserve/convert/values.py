@@ -21,10 +21,12 @@ Storage = Literal["int64", "float32", "bytes", "raw", "tensor"]
 
 
 class Unstorable(Exception):
-    """Its message goes on from the feature's name: "holds a dict"."""
+    """A value that cannot be stored. The message follows the feature's name: "holds a dict"."""
 
 
 class Form(NamedTuple):
+    """A value's storage, dtype and shape."""
+
     storage: Storage | None
     """None for an empty list, which suits any."""
     dtype: str

@@ -1,4 +1,4 @@
-"""`shardserve.Writer`."""
+"""`shardserve.Writer`, which writes Python and NumPy values as TFRecord shards."""
 
 import os
 import re

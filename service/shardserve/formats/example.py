@@ -14,7 +14,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardserve_client.core.schema import ValueType
 
-from .messages import MalformedError, define, parse
+from .messages import MalformedError as MalformedError
+from .messages import define, parse
 
 VALUE_TYPES: tuple[ValueType, ...] = ("bytes", "float32", "int64")
 """In the order of their field numbers in Feature."""
@@ -28,19 +29,10 @@ _Fields = define("Fields")
 _Items = define("Items", value=(1, "bytes"))
 _LISTS = (_Items, define("Floats", value=(1, "float")), define("Ints", value=(1, "int64")))
 
-__all__ = [
-    "NO_VALUES",
-    "VALUE_TYPES",
-    "Entry",
-    "MalformedError",
-    "Values",
-    "outline",
-    "read_feature",
-    "read_steps",
-]
-
 
 class Entry(NamedTuple):
+    """One feature or feature list of a record, still serialized."""
+
     key: bytes
     is_list: bool
     parts: Sequence[bytes]
@@ -49,12 +41,16 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
+    """A record's entries, and whether it has feature lists or unknown fields."""
+
     entries: list[Entry]
     has_lists: bool
     has_unknown: bool
 
 
 class Values(NamedTuple):
+    """The type and the values of one Feature."""
+
     type: ValueType | None
     items: Sequence[Any]
 

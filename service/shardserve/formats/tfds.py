@@ -14,7 +14,7 @@ from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Fixed, Image, Raw, Spec, VarLen
 
-from .hints import MISREADINGS, Hints, SidecarError, read_sidecar
+from .sidecar import PARSE_ERRORS, Hints, SidecarError, read_sidecar
 
 _OLDER_KINDS = {
     "FeaturesDict": "featuresDict",
@@ -52,7 +52,7 @@ class _Leaf:
 
 
 class _Unsupported(Exception):
-    pass
+    """A feature that no spec can read, and which is served as it is stored."""
 
 
 def read_hints(shard: Path, schema: Schema) -> Hints | None:
@@ -62,7 +62,7 @@ def read_hints(shard: Path, schema: Schema) -> Hints | None:
         return _class_names_alone(folder, schema)
     try:
         leaves = list(_leaves(json.loads(read_sidecar(sidecar)), _Leaf()))
-    except MISREADINGS as error:
+    except PARSE_ERRORS as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise SidecarError(f"features.json cannot be read: {reason}.") from None
     hints = Hints()

@@ -14,8 +14,8 @@ from shardserve_client.core import wire
 
 from .. import tasks
 from ..encoders.choice import ARROW, JSON_LINES, choose_encoder
+from ..scoping import VisibleCatalog
 from ..stream import BatchResponse
-from ..visible import VisibleCatalog
 from .dependencies import TheCatalog
 
 router = APIRouter(prefix="/v1", tags=["batches"])

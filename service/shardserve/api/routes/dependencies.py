@@ -6,7 +6,7 @@ from fastapi import Depends, Query, Request
 
 from shardserve.catalog.snapshot import Snapshot
 
-from ..visible import VisibleCatalog
+from ..scoping import VisibleCatalog
 
 
 async def _catalog(request: Request) -> VisibleCatalog:

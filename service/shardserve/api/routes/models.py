@@ -12,7 +12,7 @@ from shardserve.formats.compression import Compression
 from shardserve_client.core.schema import Feature, RecordKind
 from shardserve_client.specs import choose_specs, spec_to_json
 
-from ..visible import VisibleCatalog
+from ..scoping import VisibleCatalog
 
 _LISTED_DAMAGE = 100
 _LISTED_SKIPPED = 1000

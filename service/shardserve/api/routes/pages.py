@@ -1,40 +1,25 @@
 """The inspector and the API's own page: static files of the package."""
 
-from functools import cache
-from importlib.resources import files
-
-from fastapi import APIRouter, Response
-from starlette.exceptions import HTTPException
+from fastapi import APIRouter, Request, Response
+from starlette.staticfiles import StaticFiles
 
 router = APIRouter(include_in_schema=False)
 
-_MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "svg": "image/svg+xml",
-}
-
-
-@cache
-def _files() -> dict[str, bytes]:
-    folder = files("shardserve") / "web"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+_files = StaticFiles(packages=[("shardserve", "web")], follow_symlink=True)  # Installers may link.
 
 
 @router.get("/static/{name}")
-async def static_file(name: str) -> Response:
-    media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
-    if not media_type or name not in _files():
-        raise HTTPException(404)
-    return Response(_files()[name], media_type=media_type, headers={"Cache-Control": "no-cache"})
+async def static_file(name: str, request: Request) -> Response:
+    response = await _files.get_response(name, request.scope)
+    response.headers["Cache-Control"] = "no-cache"  # Revalidated, so that an upgrade shows at once.
+    return response
 
 
 @router.get("/")
-async def inspector() -> Response:
-    return await static_file("index.html")
+async def inspector(request: Request) -> Response:
+    return await static_file("index.html", request)
 
 
 @router.get("/docs")
-async def reference() -> Response:
-    return await static_file("docs.html")
+async def reference(request: Request) -> Response:
+    return await static_file("docs.html", request)

@@ -19,8 +19,6 @@ from shardserve_client.specs import Fixed, Raw, Spec, Text, VarLen, bind, choose
 from shardserve_client.specs.rows import map_items
 from shardserve_client.specs.stored import infer_spec
 
-from .choice import Numbers
-
 
 class Plain(NamedTuple):
     """Numbers, text or bytes, in arrays and Ragged alone."""
@@ -32,6 +30,8 @@ class Plain(NamedTuple):
 
 
 class Columns:
+    """A reader of the chosen features, as plain columns."""
+
     def __init__(self, snapshot: Snapshot, features: Sequence[str]) -> None:
         self._snapshot = snapshot
         schema = snapshot.schema
@@ -40,7 +40,7 @@ class Columns:
         self._bindings = {name: bind(name, spec, schema) for name, spec in self._specs.items()}
         self._reader = snapshot.columns([c for b in self._bindings.values() for c in b.layouts])
 
-    def read(self, numbers: Numbers) -> dict[str, Plain]:
+    def read(self, numbers: Array) -> dict[str, Plain]:
         stored, columns = iter(self._reader.read(numbers)), {}
         for name, binding in self._bindings.items():
             try:

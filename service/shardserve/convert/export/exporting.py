@@ -1,23 +1,91 @@
-"""Running an export."""
+"""Running an export: which records go to each split, in what order, and into which files."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats import sidecar
+from shardserve.pipeline.permutation import permute
+from shardserve.pipeline.views import Op, Sample, Selection, Split, Where, select
+from shardserve_client.core.columns import Array
 from shardserve_client.errors import DataError, RequestError
 
-from ..output import Arrangement
+from ..output import UNSPLIT, Arrangement
 from ..reading import Report
 from ..shards import Sharding, ShardSet, shard_name
 from ..staging import Staging
-from .choice import Choice, Numbers, Runs, in_order
 from .columns import Columns
-from .records import Records
+from .serialized import Records
 from .tables import WRITERS
 
+_BLOCK = 1 << 18
 _RUN_BYTES, _MAX_RUN_BYTES, _MAX_RUN_RECORDS = 1 << 20, 256 << 20, 8192
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The records to export: those of the client's `where`, then `sample`, then `split`."""
+
+    where: str | None = None
+    sample: float | None = None
+    among: str | None = None
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.among is not None and self.sample is None:
+            raise RequestError("--among needs --sample.")
+        if self.sample is not None and not 0 <= self.sample <= 1:
+            raise RequestError(f"--sample is a fraction from 0 to 1, not {self.sample:g}.")
+
+    def selections(self, snapshot: Snapshot, arrangement: Arrangement) -> dict[str, Selection]:
+        ops: list[Op] = [] if self.where is None else [Where(expression=self.where)]
+        if self.sample is not None:
+            ops.append(Sample(fraction=self.sample, among=self.among, seed=arrangement.seed))
+        if not arrangement.splits:
+            if self.by is not None:
+                raise RequestError("--by needs --split.")
+            return {UNSPLIT: select(snapshot, ops)}
+        weights, seed = list(arrangement.splits.values()), arrangement.seed
+        return {
+            name: select(snapshot, [*ops, Split(weights=weights, part=part, by=self.by, seed=seed)])
+            for part, name in enumerate(arrangement.splits)
+        }
+
+
+def _in_order(selection: Selection, stored: int, arrangement: Arrangement) -> Iterator[Array]:
+    """Blocks of record numbers: shuffled, or as they are stored."""
+    count = selection.count
+    blocks = (np.arange(at, min(at + _BLOCK, count)) for at in range(0, count, _BLOCK))
+    if arrangement.shuffle:
+        yield from (selection.records(permute(b, count, arrangement.seed, 0)) for b in blocks)
+    elif not arrangement.splits:
+        yield from map(selection.records, blocks)
+    else:
+        is_chosen = np.zeros(stored, bool)
+        for block in blocks:
+            is_chosen[selection.records(block)] = True
+        for at in range(0, stored, _BLOCK):
+            yield np.flatnonzero(is_chosen[at : at + _BLOCK]) + at
+
+
+class _RunReader:
+    """A reader of blocks of record numbers, in runs of at most `step`."""
+
+    def __init__(self, blocks: Iterator[Array], step: int) -> None:
+        self._blocks, self._step = blocks, step
+        self._held: Array = np.empty(0, np.int64)
+
+    def take(self, count: int) -> Iterator[Array]:
+        while count:
+            while not len(self._held):
+                self._held = next(self._blocks)
+            run = self._held[: min(count, self._step)]
+            self._held, count = self._held[len(run) :], count - len(run)
+            yield run
 
 
 def export(
@@ -25,7 +93,7 @@ def export(
     out: Path,
     report: Report,
     *,
-    choice: Choice,
+    filter: Filter,
     arrangement: Arrangement,
     sharding: Sharding,
     features: Sequence[str] = (),
@@ -42,21 +110,21 @@ def export(
     with Staging(
         out, overwrite, [*inputs, *(shard.file.path for shard in snapshot.shards)]
     ) as staging:
-        selections = choice.selections(snapshot, arrangement) if snapshot.records else {}
+        selections = filter.selections(snapshot, arrangement) if snapshot.records else {}
         counts = {name: selection.count for name, selection in selections.items()}
         report.total = sum(counts.values())
         if not report.total:
             raise DataError(f"No record of {snapshot.name!r} is left to export.")
         usual, step = _usual_size_and_step(snapshot)
 
-        def counted(runs: Runs, count: int) -> Iterator[Numbers]:
+        def counted(runs: _RunReader, count: int) -> Iterator[Array]:
             for run in runs.take(count):
                 yield run
                 report.done += len(run)
 
         with staging.writing():
             for name, selection in selections.items():
-                runs = Runs(in_order(selection, snapshot.records, arrangement), step)
+                runs = _RunReader(_in_order(selection, snapshot.records, arrangement), step)
                 if isinstance(source, Records):
                     with ShardSet(staging.folder, name, sharding, selection.count) as shards:
                         for run in counted(runs, selection.count):

@@ -12,8 +12,7 @@ from shardserve_client.errors import RequestError
 from shardserve_client.specs import Raw
 
 from ..options import Binary
-from ..reading import Reading, readable
-from .chunks import rows_in_a_chunk
+from ..reading import Reading, readable, rows_in_a_chunk
 
 _PRESETS = {
     "cifar10": "label:uint8,image:uint8[3,32,32]",
@@ -51,13 +50,13 @@ def read(paths: Sequence[Path], options: Binary, reading: Reading) -> Iterator[l
 
     def records(path: Path) -> Iterator[list[bytes]]:
         for offset, rows in _rows(path, layout, options, reading):
-            sound = np.ones(len(rows), bool)
+            valid = np.ones(len(rows), bool)
             for name, (count, _) in classes.items():
-                for row in np.flatnonzero(sound & (rows[name] >= count)).tolist():
+                for row in np.flatnonzero(valid & (rows[name] >= count)).tolist():
                     place = f"{path}, byte {offset + row * layout.itemsize}"
                     reading.fault(place, f"{options.preset} has no {name} {rows[name][row]}")
-                    sound[row] = False
-            rows = rows[sound]
+                    valid[row] = False
+            rows = rows[valid]
             yield reading.encoder.batch(len(rows), {name: _widened(rows[name]) for name in names})
 
     yield from reading.each(records, paths)

@@ -1,12 +1,18 @@
-"""Images with bounding boxes, as the TensorFlow Object Detection API's features."""
+"""Images with bounding boxes, as the TensorFlow Object Detection API's features.
+
+The annotations are COCO JSON, Pascal VOC XML or a table of boxes.
+"""
 
 import hashlib
 import io
-import os
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import PIL.Image
@@ -14,20 +20,56 @@ import PIL.Image
 from shardserve_client.errors import DataError, RequestError, unknown_name
 from shardserve_client.specs import Image, Spec, Text, VarLen
 
-from .. import arguments
-from ..options import Boxes, Images
-from ..reading import Reading
+from ..options import (
+    Boxes,
+    Csv,
+    Images,
+    parse_list,
+)
+from ..reading import Reading, Unreadable, chunked, readable
 from ..sources import has_suffix
 from ..staging import LABEL_MAP, LABEL_MAP_HEADER
-from . import annotations, images
-from .annotations import CORNERS, Annotated
-from .chunks import chunked
-from .media import Unreadable
+from .delimited import Table
+from .images import load
+from .labels import is_file
+from .text import TextFile, is_garbled
 
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_COLUMNS = {
+    "filename": "filename|file|image|imagename|imagepath|path",
+    "class": "class|classname|label",
+    **{corner: corner for corner in CORNERS},
+}
 _OBJECT = "image/object"
 _ROUNDING = 0.5
 """A box may pass its image's edge by less than so many pixels, and is then clipped."""
 _MOST_NAMED_IDS = 1 << 16
+
+
+class Box(NamedTuple):
+    """A bounding box, in pixels, and its class."""
+
+    place: str
+    name: str
+    corners: list[float]
+    """In pixels, in the order of CORNERS."""
+    extras: dict[str, float]
+    id: int | None = None
+
+
+@dataclass
+class Annotated:
+    """An image and its boxes. Its size is the one that the source states, with 0 for none."""
+
+    place: str
+    source: Path
+    name: str
+    width: float
+    height: float
+    boxes: list[Box] = field(default_factory=list)
+    id: str | None = None
+    problem: str | None = None
+    """Why one of its boxes could not be read."""
 
 
 def read(paths: Sequence[Path], options: Boxes, reading: Reading) -> Iterator[list[bytes]]:
@@ -35,12 +77,12 @@ def read(paths: Sequence[Path], options: Boxes, reading: Reading) -> Iterator[li
     categories: list[tuple[int, str]] = []
     for path in paths:
         if has_suffix(path, (".json",)):
-            more, theirs = annotations.read_coco(path, options.encoding, reading)
+            more, theirs = _read_coco(path, options.encoding, reading)
             found, categories = found + more, categories + theirs
         elif has_suffix(path, (".xml",)):
-            found += annotations.read_voc(path, options.encoding, reading)
+            found += _read_voc(path, options.encoding, reading)
         else:
-            found += annotations.read_table(path, options.encoding, reading)
+            found += _read_table(path, options.encoding, reading)
     boxes = [box for image in found for box in image.boxes]
     corners = [corner for box in boxes for corner in box.corners]
     if any(corner % 1 for corner in corners) and all(corner <= 1 for corner in corners):
@@ -51,15 +93,10 @@ def read(paths: Sequence[Path], options: Boxes, reading: Reading) -> Iterator[li
     extras = {name: type(value) for box in boxes for name, value in box.extras.items()}
 
     def records() -> Iterator[bytes]:
-        for image, loading in reading.in_parallel(lambda image: _load(image, options), found):
-            try:
-                features = loading.result()
-            except Unreadable as error:
-                reading.fault(f"{image.place} ({image.name})", str(error))
-                continue
+        for image, features in reading.load_each(partial(_load, options), found, _place_of):
             size = features["image/width"], features["image/height"]
-            if misfit := _misfit(image, *size):
-                reading.fault(*misfit)
+            if mismatch := _mismatch(image, *size):
+                reading.fault(*mismatch)
             else:
                 yield reading.encoder.record(features | _objects(image, size, ids, extras))
 
@@ -71,11 +108,143 @@ def read(paths: Sequence[Path], options: Boxes, reading: Reading) -> Iterator[li
     reading.encoder.given_specs |= specs
 
 
+def _read_coco(
+    path: Path, encoding: str | None, reading: Reading
+) -> tuple[list[Annotated], list[tuple[int, str]]]:
+    """The images, and each category's id and name."""
+
+    def without_masks(entry: dict[str, Any]) -> dict[str, Any]:
+        entry.pop("segmentation", None)  # They would take most of the memory.
+        return entry
+
+    with readable(path, json.JSONDecodeError, RecursionError):
+        document = json.loads(_text(path, encoding, reading), object_hook=without_masks)
+    images: dict[Any, Annotated] = {}
+    place = str(path)
+    try:
+        entries = document["images"]
+        categories = [(int(c["id"]), str(c["name"])) for c in document["categories"]]
+        for number, entry in enumerate(entries):
+            place = f"{path}, images[{number}]"
+            if entry["id"] in images:
+                raise DataError(f"{place}: two images have the id {entry['id']!r}.")
+            width, height = (_number(entry.get(side) or 0) for side in ("width", "height"))
+            name = str(entry["file_name"])
+            images[entry["id"]] = Annotated(place, path, name, width, height, id=str(entry["id"]))
+        annotations = list(document.get("annotations", []))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{place} is not in COCO's format: {_explain(error)}.") from None
+    names = dict(categories)
+    for number, entry in enumerate(annotations):
+        place = f"{path}, annotations[{number}]"
+        if not isinstance(entry, dict) or not (image := images.get(entry.get("image_id"))):
+            reading.fault(place, "its image_id is that of no image")
+            continue
+        try:
+            x, y, width, height = map(_number, entry["bbox"])
+            if (category := int(entry["category_id"])) not in names:
+                raise ValueError(f"there is no category {category}")
+            area = _number(entry.get("area", width * height))
+            extras = {"is_crowd": int(entry.get("iscrowd", 0)), "area": area}
+            corners = [x, y, x + width, y + height]
+            image.boxes.append(Box(place, names[category], corners, extras, category))
+        except (KeyError, TypeError, ValueError) as error:
+            image.place, image.problem = place, _explain(error)
+    return list(images.values()), categories
+
+
+def _read_voc(path: Path, encoding: str | None, reading: Reading) -> Iterator[Annotated]:
+    try:
+        with reading.open(path, counts=False) as file:  # XML declares its own encoding.
+            root = ElementTree.fromstring(
+                _text(path, encoding, reading) if encoding else file.read()
+            )
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        reading.fault(path, f"it is not XML, or needs --encoding ({error})")
+        return
+    if root.tag != "annotation":
+        reading.fault(path, f"it is not in Pascal VOC's format: its root is <{root.tag}>")
+        return
+    image = Annotated(str(path), path, root.findtext("filename", "").strip() or path.stem, 0, 0)
+    try:
+        sides = (root.findtext(f"size/{side}") or 0 for side in ("width", "height"))
+        image.width, image.height = map(_number, sides)
+        for number, node in enumerate(root.findall("object"), 1):
+            image.place = f"{path}, object {number}"
+            corners = [_number(_child(node, f"bndbox/{corner}")) for corner in CORNERS]
+            flags = {n: node.findtext(n, "").strip() for n in ("difficult", "truncated")}
+            extras: dict[str, float] = {
+                n: int(v.lower() in ("1", "true")) for n, v in flags.items()
+            }
+            image.boxes.append(Box(image.place, _child(node, "name"), corners, extras))
+        image.place = str(path)
+    except (KeyError, ValueError) as error:
+        image.problem = _explain(error)
+    yield image
+
+
+def _read_table(path: Path, encoding: str | None, reading: Reading) -> list[Annotated]:
+    """A row for each box. One with only a file name is an image with no objects."""
+    table = Table(TextFile(path, encoding, reading), Csv(skip_footer=0))
+    names = [re.sub(r"[\W_]", "", name.lower()) for name in table.names]
+    columns = {}
+    for column, pattern in {**_COLUMNS, "width": "width", "height": "height"}.items():
+        if found := [names.index(name) for name in pattern.split("|") if name in names]:
+            columns[column] = found[0]
+        elif column in _COLUMNS:
+            raise DataError(
+                f"{path} has no column {column!r}. A table of boxes has {', '.join(_COLUMNS)}."
+            )
+    images: dict[str, Annotated] = {}
+    for row in table.rows(reading.fault):
+        cells = {column: row.cells[at].strip() for column, at in columns.items()}
+        place, name = table.file.place(row.line), cells["filename"]
+        image = images.setdefault(name, Annotated(place, path, name, 0, 0))
+        try:
+            width, height = (_number(cells.get(side) or 0) for side in ("width", "height"))
+            if width or height:
+                if (image.width, image.height) not in ((0, 0), (width, height)):
+                    raise ValueError("an earlier row gives the image another size")
+                image.width, image.height = width, height
+            if cells["class"] or any(cells[corner] for corner in CORNERS):
+                corners = [_number(cells[corner]) for corner in CORNERS]
+                if not cells["class"]:
+                    raise KeyError("class")
+                image.boxes.append(Box(place, cells["class"], corners, {}))
+        except (KeyError, ValueError) as error:
+            image.place, image.problem = place, _explain(error)
+    return list(images.values())
+
+
+def _text(path: Path, encoding: str | None, reading: Reading) -> str:
+    file = TextFile(path, encoding, reading)
+    if is_garbled(text := "".join(file.lines(counts=False))):
+        raise DataError(f"{path}: {file.garbled}.")
+    return text
+
+
+def _child(node: ElementTree.Element, name: str) -> str:
+    if not (text := node.findtext(name, "").strip()):
+        raise KeyError(name)
+    return text
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{value!r:.40} is not a number") from None
+
+
+def _explain(error: Exception) -> str:
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error)
+
+
 def _class_names(
     used: set[str], categories: list[tuple[int, str]], options: Boxes
 ) -> dict[int, str]:
     """By id: the source's own, or else counted from 1, as 0 stands for the background."""
-    given = arguments.names(options.classes)
+    given = parse_list(options.classes)
     if categories and given:
         raise RequestError("COCO's categories have ids of their own, so leave out --classes.")
     if not categories:
@@ -103,8 +272,7 @@ def _describe_classes(names: Mapping[int, str], reading: Reading) -> None:
     if min(names) >= 0 and max(names) < _MOST_NAMED_IDS:
         listed = [names.get(id, str(id)) for id in range(max(names) + 1)]
         reading.encoder.class_names[f"{_OBJECT}/class/label"] = listed
-    shown = ", ".join(f"{id} {name}" for id, name in list(names.items())[:20])
-    reading.note(f"Classes: {shown}{f', of {len(names):,}' if len(names) > 20 else ''}.")
+    reading.note_classes(names)
     if 0 in names:
         reading.note("Warning: a class has the id 0, which detectors often keep for background.")
 
@@ -120,15 +288,19 @@ def _find(image: Annotated, root: str | None) -> Path:
     if has_suffix(image.source, (".xml",)):  # Its <filename> often lacks the suffix.
         names += [image.name + end for s in Images.suffixes for end in (s, s.upper())]
     for path in (folder / name for folder in folders for name in names):
-        if os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long.)
+        if is_file(path):
             return path
     raise Unreadable(f"there is no such image in {bases[0]} (see --root)")
 
 
-def _load(image: Annotated, options: Boxes) -> dict[str, Any]:
+def _place_of(image: Annotated) -> str:
+    return f"{image.place} ({image.name})"
+
+
+def _load(options: Boxes, image: Annotated) -> dict[str, Any]:
     if image.problem:
         raise Unreadable(image.problem)
-    data, (height, width) = images.load(_find(image, options.root), None, Images())
+    data, (height, width) = load(_find(image, options.root), None, Images())
     with PIL.Image.open(io.BytesIO(data)) as opened:
         format = (opened.format or "").lower().replace("mpo", "jpeg")
     return {
@@ -142,12 +314,12 @@ def _load(image: Annotated, options: Boxes) -> dict[str, Any]:
     }
 
 
-def _misfit(image: Annotated, width: int, height: int) -> tuple[str, str] | None:
+def _mismatch(image: Annotated, width: int, height: int) -> tuple[str, str] | None:
     """The place and the problem, if the annotations do not fit an image of this size."""
     size = f"{width} wide and {height} high"
     if image.width not in (0, width) or image.height not in (0, height):
         stated = f"{image.width:g} wide and {image.height:g} high"
-        return f"{image.place} ({image.name})", f"the image is stored {size}, not {stated}"
+        return _place_of(image), f"the image is stored {size}, not {stated}"
     for box in image.boxes:
         left, top, right, bottom = box.corners
         spans = (left, right, width), (top, bottom, height)

@@ -1,13 +1,13 @@
-"""Encoding typed columns, and naming the row that cannot be."""
+"""What the array and Parquet converters share: encoding typed columns, and checking time units."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardserve_client import Ragged
-from shardserve_client.errors import RowError
+from shardserve_client.errors import DataError, RowError
 from shardserve_client.specs.numbers import checked_cast
 
 from ..encoder import Sparse, UnstorableError
@@ -69,3 +69,23 @@ def _narrowed(name: str, column: Any) -> Any:
         return checked_cast(column, np.dtype(np.float32))
     except RowError as error:
         raise UnstorableError(f"{name!r} {error.problem}.") from None
+
+
+class Time(NamedTuple):
+    """A column of dates or times in one file."""
+
+    path: Path
+    name: str
+    type: str
+    unit: str
+
+
+def require_one_unit(times: Iterable[Time]) -> None:
+    """Times are stored as bare integers, so a feature's must all count the same unit."""
+    firsts: dict[str, Time] = {}
+    for time in times:
+        if (first := firsts.setdefault(time.name, time)).unit != time.unit:
+            raise DataError(
+                f"{time.name!r} is {first.type} in {first.path}, but {time.type} in {time.path}. "
+                "Save them in one unit, or leave it out with --select."
+            )

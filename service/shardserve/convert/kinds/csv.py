@@ -8,29 +8,26 @@ import numpy as np
 
 from shardserve_client.errors import DataError, RequestError
 
-from .. import arguments
 from ..encoder import Sparse
-from ..options import Csv
-from ..reading import Reading
-from .cells import Profile, parser
-from .chunks import chunked
-from .numbers import Numbers, describe_types, given_types, require_known
-from .table import Row, Table
-from .textfile import TextFile
+from ..options import Csv, parse_list, parse_pairs, require_known
+from ..reading import Reading, chunked
+from .delimited import Row, Table
+from .inference import Numbers, Profile, describe_types, given_types, parser
+from .text import TextFile
 
 _Parsers = Mapping[str, Callable[[str], Any]]
 
 
 def read(paths: Sequence[Path], options: Csv, reading: Reading) -> Iterator[list[bytes]]:
     reading.expect_bytes(paths, passes=2)
-    given, defaults = given_types(options.types), arguments.pairs("--defaults", options.defaults)
-    missing = {"", *arguments.names(options.missing)}
+    given, defaults = given_types(options.types), parse_pairs("--defaults", options.defaults)
+    missing = {"", *parse_list(options.missing)}
     tables = [Table(TextFile(path, options.encoding, reading), options) for path in paths]
     if not (tables := [table for table in tables if table.names]):
         return
     names = _common_names(tables)
-    require_known("--types", given, names)
-    require_known("--defaults", defaults, names)
+    require_known("--types", "column", given, names)
+    require_known("--defaults", "column", defaults, names)
 
     def profile(table: Table) -> Iterator[dict[str, Profile]]:
         yield _profile(table, given, missing, reading)
@@ -128,16 +125,16 @@ def _choose_type(
         seen = [*seen, (Profile(), "point")]
         seen[-1][0].add([default], [0], missing)
     has_numbers = any(profile.has_numbers for profile, _ in seen)
-    has_truths = any(profile.has_truths for profile, _ in seen)
+    has_booleans = any(profile.has_booleans for profile, _ in seen)
     numbers = Numbers()
     for profile, mark in seen:
         if odd := profile.text or (None if mark in profile.numbers else profile.marked):
             where = f"line {odd[0]} has" if odd[0] else "its default is"
             return "text", f"{where} {odd[1][:40]!r}" if has_numbers else ""
         numbers.merge(profile.numbers[mark])
-    if has_numbers == has_truths:
+    if has_numbers == has_booleans:
         return "text", ""
-    type, why = ("bool", "") if has_truths else numbers.choose(name)
+    type, why = ("bool", "") if has_booleans else numbers.choose(name)
     markers = sorted({marker for profile, _ in seen for marker in profile.markers})
     absent = f"{', '.join(markers)} means no value" if markers and type != "text" else ""
     return type, "; ".join(filter(None, (why, absent)))
@@ -159,9 +156,9 @@ def _records(
         cells = _columns(table, rows) if rows else {}
         columns = {n: _column(c, types[n], parsers[n]) for n, c in cells.items() if n in types}
     except ValueError:
-        sound = [row for row in rows if _is_sound(table, row, types, parsers, reading)]
-        assert len(sound) < len(rows)
-        return _records(table, sound, types, parsers, reading)
+        valid = [row for row in rows if _is_valid(table, row, types, parsers, reading)]
+        assert len(valid) < len(rows)
+        return _records(table, valid, types, parsers, reading)
     return reading.encoder.batch(len(rows), columns)
 
 
@@ -173,7 +170,7 @@ def _column(cells: Sequence[str], type: str, parse: Callable[[str], Any]) -> Spa
     return Sparse(held if type == "text" else np.array(held, type), present)
 
 
-def _is_sound(
+def _is_valid(
     table: Table, row: Row, types: Mapping[str, str], parsers: _Parsers, reading: Reading
 ) -> bool:
     for name, cell in zip(table.names, row.cells, strict=True):

@@ -13,15 +13,12 @@ import numpy as np
 
 from shardserve_client import Ragged
 from shardserve_client.core.columns import object_array, offsets_of
-from shardserve_client.errors import DataError, RequestError, unknown_name
+from shardserve_client.errors import DataError
 
-from .. import arguments
 from ..encoder import Sparse
-from ..options import Parquet
-from ..reading import Reading, extra, readable
-from .chunks import rows_in_a_chunk
-from .columnar import encode_rows
-from .times import Time, require_one_unit
+from ..options import Parquet, parse_select, require_known
+from ..reading import Reading, extra, readable, rows_in_a_chunk
+from .columnar import Time, encode_rows, require_one_unit
 
 pa = extra("pyarrow", "parquet")
 pq = extra("pyarrow.parquet", "parquet")
@@ -30,7 +27,7 @@ pc = extra("pyarrow.compute", "parquet")
 
 def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[list[bytes]]:
     reading.expect_bytes(paths)
-    chosen = arguments.renamings(options.select)
+    chosen = parse_select(options.select)
     selected = list(dict.fromkeys(chosen.values()))
     schemas = dict(_schemas(paths, selected)) if len(paths) > 1 else {}
     require_one_unit(
@@ -104,7 +101,7 @@ def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
         head = file.read(6)
     if head.startswith(b"PAR1"):
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            _require_columns(names, table.schema_arrow)
+            require_known("--select", "column", names, table.schema_arrow.names)
             about, done = table.metadata, 0
             size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
             step = rows_in_a_chunk(size // max(about.num_rows, 1))
@@ -120,7 +117,7 @@ def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(source)
-        _require_columns(names, reader.schema)
+        require_known("--select", "column", names, reader.schema.names)
         done = 0
         for batch in batches:
             batch.validate(full=True)
@@ -128,11 +125,6 @@ def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
             step = rows_in_a_chunk(batch.nbytes // max(len(batch), 1))
             for row in range(0, len(batch), step):
                 yield batch.slice(row, step), min(1, done / source.size())
-
-
-def _require_columns(names: list[str], schema: Any) -> None:
-    for name in set(names) - set(schema.names):
-        raise RequestError(f"In --select: {unknown_name('column', name, schema.names)}")
 
 
 def _is_varied(type: Any) -> bool:

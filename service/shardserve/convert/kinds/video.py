@@ -13,25 +13,25 @@ from shardserve_client import specs
 from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import RequestError
 
-from .. import arguments
-from ..options import Video
-from ..reading import Reading, extra
-from . import media, pictures
+from ..options import Video, parse_size
+from ..reading import Reading, Unreadable, extra
+from . import images
+from .labels import each_file
 
 av = extra("av", "video")
 
-_NEARLY = 1e-3
+_TOLERANCE = 1e-3
 """Seconds. Containers round the times of frames."""
 _MISSING_SECONDS = 1.0
 
 
 def read(paths: Sequence[Path], options: Video, reading: Reading) -> Iterator[list[bytes]]:
-    size, sizes = specs.Video(arguments.height_and_width(options.size)).size, set()
+    size, sizes = specs.Video(parse_size(options.size)).size, set()
     if options.fps is not None and not 0 < options.fps <= 1000:
         raise RequestError(f"--fps must be above 0 and at most 1000, not {options.fps:g}.")
     if options.max_frames is not None:
         whole_number("--max-frames", options.max_frames, 1)
-    for features, (frames, (height, width)) in media.each_file(
+    for features, (frames, (height, width)) in each_file(
         paths, options, reading, lambda path: _load(path, size, options)
     ):
         sizes.add((height, width))
@@ -50,19 +50,19 @@ def _load(
         # A playlist under a video's name must not make FFmpeg fetch anything.
         with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
             if not container.streams.video:
-                raise media.Unreadable("it has no video stream")
+                raise Unreadable("it has no video stream")
             chosen = _at_rate(container, options.fps)
             for frame in islice(chosen, options.max_frames):
                 upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
                 size = size or (upright.shape[0], upright.shape[1])
-                pixels = pictures.resize(np.ascontiguousarray(upright), size, options.antialias)
-                frames.append(pictures.encode(pixels, options.quality))
+                pixels = images.resize(np.ascontiguousarray(upright), size, options.antialias)
+                frames.append(images.encode(pixels, options.quality))
                 if (total := total + len(frames[-1]) + 32) > MAX_RECORD_SIZE - (1 << 16):
-                    raise media.Unreadable("it is over 2 GiB as JPEG; see --fps and --size")
+                    raise Unreadable("it is over 2 GiB as JPEG; see --fps and --size")
     except (av.FFmpegError, OSError) as error:
-        raise media.Unreadable(f"it cannot be decoded as video ({error.strerror})") from None
+        raise Unreadable(f"it cannot be decoded as video ({error.strerror})") from None
     if not frames or size is None:
-        raise media.Unreadable("it has no frames")
+        raise Unreadable("it has no frames")
     return frames, size
 
 
@@ -77,12 +77,12 @@ def _at_rate(container: Any, fps: float | None) -> Iterator[Any]:
     for frame in frames:
         start = frame.time if start is None else start
         time = time + period if frame.time is None else frame.time - start
-        while shown is not None and ticks / fps < time - _NEARLY:
+        while shown is not None and ticks / fps < time - _TOLERANCE:
             yield shown
             ticks += 1
         shown = frame
     if shown is not None:
-        yield from [shown] * (math.ceil((time + period - _NEARLY) * fps) - ticks)
+        yield from [shown] * (math.ceil((time + period - _TOLERANCE) * fps) - ticks)
 
 
 def _frames(container: Any) -> Iterator[Any]:
@@ -93,7 +93,7 @@ def _frames(container: Any) -> Iterator[Any]:
             end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
         if packet.stream is stream:
             if packet.is_corrupt:
-                raise media.Unreadable(f"it is cut short or damaged at byte {packet.pos}")
+                raise Unreadable(f"it is cut short or damaged at byte {packet.pos}")
             packets += bool(packet.size)
             yield from packet.decode()
     promised = (container.duration or 0) / av.time_base
@@ -101,4 +101,4 @@ def _frames(container: Any) -> Iterator[Any]:
         promised = float(stream.frames / stream.average_rate)  # Its duration goes by its size.
     lacks_frames = not stream.frames or packets < stream.frames
     if lacks_frames and end < promised - min(_MISSING_SECONDS, promised / 4):
-        raise media.Unreadable(f"it is cut short, at {end:.1f} of its {promised:.1f} seconds")
+        raise Unreadable(f"it is cut short, at {end:.1f} of its {promised:.1f} seconds")

@@ -1,16 +1,78 @@
-"""Saying what is wrong with a catalog's files and datasets."""
+"""What commands do with their datasets: convert and index them, and report their problems."""
 
+import contextlib
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+import typer
 
 from shardserve.catalog.catalog import Catalog, Entry
 from shardserve.catalog.choosing import left_out
 from shardserve.catalog.files import LeftOut
+from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot, describe_damage
+from shardserve.convert.direct import with_sources_converted
 from shardserve.formats import sidecar
+from shardserve.settings import Settings, load_settings
 
+from . import console, options
 from .console import counted, say
 
+if TYPE_CHECKING:
+    from shardserve.cluster.tasks import Cluster
 _SHOWN = 10
+
+
+def ray_cluster(address: str | None) -> "contextlib.AbstractContextManager[Cluster | None]":
+    """The cluster of `--ray`. Ray is imported only when the flag is given."""
+    if address is None:
+        return contextlib.nullcontext()
+    from shardserve.cluster.tasks import connect
+
+    return connect(address)
+
+
+def converted(settings: Settings) -> Settings:
+    """With whatever is not TFRecord replaced by a copy in the cache that is."""
+    return with_sources_converted(settings, lambda: console.progress("Converting"))
+
+
+def indexed_catalog(
+    sources: options.Sources, cluster: "Cluster | None" = None, force: bool = False
+) -> Catalog:
+    """With `force`, shards are read through whatever is cached, and nothing is converted."""
+    settings = load_settings(**vars(sources))
+    catalog = Catalog(settings if force else converted(settings), force)
+    if cluster:
+        from shardserve.cluster.indexing import index_shards
+
+        with console.progress("Indexing on Ray") as report:
+            index_shards(cluster, catalog, report.set_share)
+    with catalog:
+        console.wait_with_progress(catalog)
+    return catalog
+
+
+def snapshots_of(catalog: Catalog) -> list[Snapshot]:
+    return [e.outcome for e in catalog.entries.values() if isinstance(e.outcome, Snapshot)]
+
+
+def print_title(snapshot: Snapshot, note: str, is_first: bool) -> None:
+    if not is_first:
+        print()
+    print(printable(f"{snapshot.name}: {counted(snapshot.records, 'record')}, {note}"))
+
+
+def conclude(
+    catalog: Catalog, fails_on_damage: bool = False, has_listed_damage: bool = False
+) -> None:
+    """Say what is wrong with each dataset, and exit with 1 if one is unfit."""
+    say_left_out(catalog)
+    for entry in catalog.entries.values():
+        say_problems(entry, has_listed_damage)
+    unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
+    if any(entry.status in unfit for entry in catalog.entries.values()):
+        raise typer.Exit(1)
 
 
 def say_skipped(catalog: Catalog) -> None:
@@ -54,7 +116,7 @@ def say_harmless_skips(catalog: Catalog) -> None:
         say(f"Skipped {len(files) - _SHOWN:,} more; `shardserve ls --json` lists them.")
 
 
-def say_troubles(entry: Entry, has_listed_damage: bool = False) -> None:
+def say_problems(entry: Entry, has_listed_damage: bool = False) -> None:
     """A dataset's failure, or its warnings and damage."""
     snapshot = entry.outcome
     if not isinstance(snapshot, Snapshot):

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats import example, sidecar
-from shardserve_client.core.columns import Layout, packed_bytes
+from shardserve_client.core.columns import Array, Layout, packed_bytes
 from shardserve_client.core.schema import find_feature
 from shardserve_client.errors import DataError
 from shardserve_client.specs import bind
 
 from ..protobuf import cut, delimited
-from .choice import Numbers
 
 
 class Records:
+    """A reader of serialized records, with only the chosen features."""
+
     def __init__(self, snapshot: Snapshot, features: Sequence[str]) -> None:
         self._snapshot = snapshot
         self._reader = snapshot.columns([Layout(None, "bytes", width=1)])
         self._kept = {find_feature(snapshot.schema, name).name for name in features}
         self._keys = {snapshot.keys[name] for name in self._kept if name in snapshot.keys}
 
-    def read(self, numbers: Numbers) -> list[bytes]:
+    def read(self, numbers: Array) -> list[bytes]:
         records = cut(*packed_bytes(self._reader.read(numbers)[0]))
         if not self._keys:
             return records

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from shardserve_client.core.arguments import whole_number
 from shardserve_client.errors import DataError, RequestError
 
-from .. import arguments
-from ..options import Csv
-from .cells import USUAL_MARKERS, is_number
-from .textfile import TextFile, is_garbled
+from ..options import Csv, parse_list
+from .inference import USUAL_MARKERS, is_number
+from .text import TextFile, is_garbled
 
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _BY_NAME = {name: mark for mark, name in _DELIMITERS.items()} | {"\\t": "\t", "space": " "}
@@ -23,17 +22,21 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 
 
 class Row(NamedTuple):
+    """A table's row, and the line on which it starts."""
+
     line: int
     cells: list[str]
 
 
 class Table:
+    """The table in one delimited file."""
+
     def __init__(self, file: TextFile, options: Csv) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
         self.file, self._options = file, options
         self._skipped = whole_number("--skip-rows", options.skip_rows or 0)
         self._header: list[str] | None = None
-        self.names = arguments.names(options.columns)
+        self.names = parse_list(options.columns)
         has_header = not self.names if options.header is None else options.header
         self._blank_rows = self._repeated_headers = 0
         sample = list(islice(file.lines(False), self._skipped, self._skipped + _SAMPLE_LINES))

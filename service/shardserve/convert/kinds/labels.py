@@ -1,34 +1,33 @@
-"""Which image or video files there are, and what their labels are."""
+"""The files and labels of an image or video source: class folders, name patterns or lists."""
 
 import csv
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from shardserve.catalog.naming import SPLITS, printable
 from shardserve_client.core.arguments import whole_number
-from shardserve_client.errors import DataError, RequestError, unknown_name
+from shardserve_client.errors import DataError, RequestError
 
-from .. import arguments
-from ..options import Media
-from ..reading import Reading, readable
-from .textfile import TextFile, is_garbled
+from ..options import Media, parse_list, require_known
+from ..reading import Reading
+from ..sources import class_folders
+from .text import TextFile, is_garbled
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
-_CLUTTER = ("thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
 Result = TypeVar("Result")
 
 
-class Unreadable(Exception):
-    pass
+class MediaFile(NamedTuple):
+    """An image or video file, its label, and its place for messages."""
 
-
-class Item(NamedTuple):
     path: Path
     name: str
     label: str | None
@@ -46,24 +45,16 @@ def each_file(
         for item in (item for item in items if item.label is None):
             reading.fault(item.place, "it has no label, though other files do")
         items = [item for item in items if item.label is not None]
-    for item, loading in reading.in_parallel(lambda item: load(item.path), items):
-        try:
-            result = loading.result()
-        except Unreadable as error:
-            reading.fault(item.place, str(error))
-        else:
-            label = None if item.label is None else numbers[item.label]
-            yield {"filename": item.name, "label": label}, result
+    for item, result in reading.load_each(lambda item: load(item.path), items, attrgetter("place")):
+        label = None if item.label is None else numbers[item.label]
+        yield {"filename": item.name, "label": label}, result
 
 
-def class_folders(folder: Path) -> list[str]:
-    with readable(folder):
-        return sorted(p.name for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
-
-
-def find(paths: Sequence[Path], options: Media, reading: Reading) -> tuple[list[Item], set[str]]:
+def find(
+    paths: Sequence[Path], options: Media, reading: Reading
+) -> tuple[list[MediaFile], set[str]]:
     """The files, and the names of the class folders, of which some may be empty."""
-    items: list[Item] = []
+    items: list[MediaFile] = []
     classes: set[str] = set()
     others: Counter[str] = Counter()
     for path in paths:
@@ -95,9 +86,9 @@ def find(paths: Sequence[Path], options: Media, reading: Reading) -> tuple[list[
     return items, classes
 
 
-def _item(path: Path, root: Path, label: str | None) -> Item:
+def _item(path: Path, root: Path, label: str | None) -> MediaFile:
     name = os.fsencode(path.relative_to(root).as_posix()).decode(errors="backslashreplace")
-    return Item(path, name, label, str(path))
+    return MediaFile(path, name, label, str(path))
 
 
 def _walk(root: Path, options: Media, out: Path, others: Counter[str]) -> Iterator[Path]:
@@ -116,7 +107,7 @@ def _walk(root: Path, options: Media, out: Path, others: Counter[str]) -> Iterat
         found.append((folder, sorted(names)))
     for folder, names in sorted(found):
         for name in names:
-            if name.startswith(".") or name.lower() in _CLUTTER:
+            if name.startswith(".") or name.lower() in _SYSTEM_FILES:
                 continue
             if name.lower().endswith(options.suffixes):
                 yield Path(folder, name)
@@ -124,19 +115,16 @@ def _walk(root: Path, options: Media, out: Path, others: Counter[str]) -> Iterat
                 others[Path(name).suffix.lower() or "with no suffix"] += 1
 
 
-def _listed(path: Path, options: Media, reading: Reading) -> Iterator[Item]:
+def _listed(path: Path, options: Media, reading: Reading) -> Iterator[MediaFile]:
     file = TextFile(path, options.encoding, reading)
     root = Path(options.root).expanduser() if options.root else path.parent
-    is_first, seen = True, set()
-    has_labels, classes = (
-        options.labels and not options.label_pattern,
-        arguments.names(options.classes),
-    )
+    is_first, seen, classes = True, set(), parse_list(options.classes)
+    has_labels = options.labels and not options.label_pattern
     for number, line in enumerate(file.lines(counts=False), 1):
         if not line.strip(" ,;\t\r\n") or (line.startswith("#") and "." not in line):
             continue
         place = file.place(number)
-        found = next(filter(lambda pair: _is_file(root / pair[0]), _readings(line.strip())), None)
+        found = next((p for p in _path_label_pairs(line.strip()) if is_file(root / p[0])), None)
         if is_garbled(line):
             reading.fault(place, file.garbled)
         elif found:
@@ -146,7 +134,7 @@ def _listed(path: Path, options: Media, reading: Reading) -> Iterator[Item]:
             if is_misread and _is_several_values(line.strip(), name, label):
                 raise _not_a_list(place, label)
             seen.add(name)
-            yield Item(root / name, name, label or None, f"{place} ({name})")
+            yield MediaFile(root / name, name, label or None, f"{place} ({name})")
         elif is_first and re.search(r"\b(x_?min|bbox)\b", line, re.I) and "." not in line:
             raise _not_a_list(place, line.strip())
         elif not (is_first and "." not in line):  # That is a header.
@@ -174,12 +162,10 @@ def _not_a_list(place: str, values: str) -> DataError:
     )
 
 
-def _readings(line: str) -> Iterator[tuple[str, str]]:
-    """Each way to part a line into a path and a label, either of which may hold spaces."""
-    ways = [(line, "")]
-    ways += [(line[: m.start()], line[m.end() :]) for m in re.finditer(r"\s*[,;]\s*|\s+", line)][
-        ::-1
-    ]
+def _path_label_pairs(line: str) -> Iterator[tuple[str, str]]:
+    """Each way to split a line into a path and a label, either of which may hold spaces."""
+    gaps = list(re.finditer(r"\s*[,;]\s*|\s+", line))
+    ways = [(line, ""), *((line[: gap.start()], line[gap.end() :]) for gap in reversed(gaps))]
     if line.startswith('"'):
         rows = (next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in ",;\t ")
         ways = [(row[0], " ".join(row[1:])) for row in rows]
@@ -188,11 +174,11 @@ def _readings(line: str) -> Iterator[tuple[str, str]]:
             yield spelling, label.strip('" ,;\t')
 
 
-def _is_file(path: Path) -> bool:
+def is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path's raises for a name that is too long.)
 
 
-def _by_pattern(items: list[Item], pattern: str, reading: Reading) -> Iterator[Item]:
+def _by_pattern(items: list[MediaFile], pattern: str, reading: Reading) -> Iterator[MediaFile]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -206,23 +192,21 @@ def _by_pattern(items: list[Item], pattern: str, reading: Reading) -> Iterator[I
 
 
 def _number_classes(
-    items: list[Item], folders: set[str], options: Media, reading: Reading
+    items: list[MediaFile], folders: set[str], options: Media, reading: Reading
 ) -> dict[str, int]:
     """Labels that are all numbers stand for themselves, unless they name folders."""
     labels = {item.label for item in items if item.label is not None}
     if not labels:
         return {}
-    names = arguments.names(options.classes)
+    names = parse_list(options.classes)
     are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in labels)
     if are_numbers and not folders and not labels <= set(names):
         numbers = {label: int(label) for label in labels}
     else:
         names = names or sorted(folders | labels)
         numbers = {name: number for number, name in enumerate(names)}
-        for label in sorted(labels - numbers.keys()):
-            raise RequestError(f"In --classes: {unknown_name('class', label, names)}")
+        require_known("--classes", "class", sorted(labels - numbers.keys()), names)
     if names:
         reading.encoder.class_names["label"] = list(map(printable, names))
-        shown = ", ".join(f"{number} {name}" for number, name in enumerate(names[:20]))
-        reading.note(f"Classes: {shown}{f', of {len(names):,}' if len(names) > 20 else ''}.")
+        reading.note_classes(dict(enumerate(names)))
     return numbers

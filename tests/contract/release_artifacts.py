@@ -1,6 +1,6 @@
 """What a user of one release might keep: shards, indexes, states, a config, a recorded stream.
 
-At each release, `python tests/contract/keepsakes.py COMMIT` writes them, for good, to
+At each release, `python tests/contract/release_artifacts.py COMMIT` writes them, for good, to
 stored/VERSION-COMMIT.
 """
 
