@@ -34,8 +34,8 @@ def open(
 
 
 def _say(message: str) -> None:
-    """A conversion's messages are logged, but joined splits are warned of, as for shards."""
-    if " joins the splits " in message:
+    """A conversion's messages are logged, but its warnings go to `warnings`."""
+    if message.startswith("Warning: "):
         warnings.warn(message.removeprefix("Warning: "), stacklevel=1)
     else:
         log(message)

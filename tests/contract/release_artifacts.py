@@ -127,13 +127,13 @@ def plain(value):
 
 
 @contextlib.contextmanager
-def answering(answer):
-    """A server on loopback. `answer(method, path, body)` gives a status, a type and a body."""
+def mock_server(respond):
+    """A server on loopback. `respond(method, path, body)` gives a status, a type and a body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, media_type, content = answer(self.command, self.path, body.decode())
+            status, media_type, content = respond(self.command, self.path, body.decode())
             self.send_response(status)
             self.send_header("Content-Type", media_type)
             self.send_header("Content-Length", str(len(content)))
@@ -153,8 +153,8 @@ def answering(answer):
             server.shutdown()
 
 
-def converse(url):
-    """The batches of the recorded conversation."""
+def read_exchange(url):
+    """The batches of the recorded exchange."""
     with ss.Client(url, retry_seconds=1) as client:
         ds = client.dataset("pets")
         return [plain(batch) for batch in ds.where("id < 9").batches(5, seed=7)]
@@ -187,7 +187,7 @@ def _store_indexes(folder, cache):
     _write_json(folder / "published" / "stamps.json", stamps)
 
 
-def _store_conversation(folder, cache):
+def _store_exchange(folder, cache):
     from support import Server
 
     exchanges = {}
@@ -202,8 +202,8 @@ def _store_conversation(folder, cache):
         return 200, media_type, response.content
 
     (folder / "http").mkdir()
-    with Server(folder / "pets", "--cache-dir", cache) as server, answering(relay) as url:
-        batches = converse(url)
+    with Server(folder / "pets", "--cache-dir", cache) as server, mock_server(relay) as url:
+        batches = read_exchange(url)
     _write_json(folder / "http" / "requests.json", exchanges)
     _write_json(folder / "http" / "batches.json", {"batches": batches})
 
@@ -219,4 +219,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         _store_states(release, shardserve.open(release / "pets", cache_dir=cache))
         _store_indexes(release, cache)
-        _store_conversation(release, cache)
+        _store_exchange(release, cache)

@@ -157,8 +157,8 @@ def test_that_releases_server_can_still_be_read(release):
         problem = {"status": 400, "code": "invalid_request", "detail": f"New: {path} {body}"}
         return 400, "application/problem+json", json.dumps(problem).encode()
 
-    with release_artifacts.answering(replay) as url:
+    with release_artifacts.mock_server(replay) as url:
         assert (
-            release_artifacts.converse(url)
+            release_artifacts.read_exchange(url)
             == read_json(release / "http" / "batches.json")["batches"]
         )

@@ -1,4 +1,5 @@
 import io
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -144,3 +145,14 @@ def test_a_video_that_was_cut_short_is_refused(tmp_path, name):
     succeed("convert", "video", path, "--out", tmp_path / "whole")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert f"{name}: it " in fail("convert", "video", path, "--out", tmp_path / "out")
+
+
+def test_a_process_can_fork_after_it_has_converted_videos(tmp_path):
+    """As a DataLoader does, after `shardserve.open` of a folder of videos."""
+    for number in range(6):
+        clip(tmp_path / "in" / f"{number}.mp4", frames=5)
+    succeed("convert", "video", tmp_path / "in", "--out", tmp_path / "out", "--threads", 2)
+    (child := multiprocessing.get_context("fork").Process(target=int)).start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

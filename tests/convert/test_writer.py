@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 import shardserve
 import shardserve_client as ss
 from shardserve import Writer
-from shardserve.convert.encoder import Encoder
-from support import Server, example
+from support import Server, framed
 
 DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 
@@ -78,11 +77,12 @@ def test_tensorflow_parses_columns_of_any_memory_layout(tf, tmp_path):
 
 @settings(max_examples=60)
 @given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1), min_size=1))
-def test_a_ragged_column_gives_the_bytes_of_a_plain_serializer(rows):
+def test_a_ragged_column_gives_the_bytes_of_a_plain_serializer(tmp_path_factory, rows):
     offsets = np.cumsum([0, *map(len, rows)])
     column = ss.Ragged(np.array([n for row in rows for n in row], np.int64), offsets)
-    (records,) = Encoder().batches({"ids": column})
-    assert records == [example({"ids": row}) for row in rows]
+    with Writer(path := tmp_path_factory.mktemp("ragged") / "ids.tfrecord") as writer:
+        writer.write_batch({"ids": column})
+    assert path.read_bytes() == framed({"ids": row} for row in rows)
 
 
 def test_sizes_that_vary_and_values_that_are_missing(tmp_path):

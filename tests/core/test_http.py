@@ -176,3 +176,28 @@ def test_no_cut_or_flipped_frame_is_accepted():
         for bad in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(wire.FrameError):
                 wire.read_frame(io.BytesIO(bad).readinto)
+
+
+@pytest.mark.parametrize(
+    ("path", "media_type"),
+    [
+        ("/", "text/html"),
+        ("/docs", "text/html"),
+        ("/static/app.js", "/javascript"),
+        ("/static/base.css", "text/css"),
+        ("/static/icon.svg", "image/svg+xml"),
+    ],
+)
+def test_the_inspectors_files_are_revalidated_at_each_use(http, path, media_type):
+    first = http.get(path)
+    assert first.status_code == 200 and media_type in first.headers["content-type"]
+    again = http.get(path, headers={"If-None-Match": first.headers["etag"]})
+    assert again.status_code == 304
+    for response in (first, again):
+        assert response.headers["cache-control"] == "no-cache"
+        assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize("name", ["absent.js", "%2E%2E", "a%00.js"])
+def test_other_static_names_are_not_found(http, name):
+    assert http.get(f"/static/{name}").json()["code"] == "not_found"

@@ -22,7 +22,7 @@ export async function request(url, options) {
   const problem = await response.json().catch(() => ({}));
   if (problem.code === "computing") return pause(500).then(() => request(url, options));
   const advice = problem.code === "snapshot_gone" ? " Reload the page." : "";
-  throw new Error((problem.detail ?? `The server answered ${response.status}.`) + advice);
+  throw new Error((problem.detail ?? `The server responded with ${response.status}.`) + advice);
 }
 
 export const get = async (path, query = {}) => (await request(withQuery(path, query))).json();

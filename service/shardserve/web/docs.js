@@ -27,7 +27,7 @@ function fieldCells(name, schema, isRequired) {
   return [h("th.mono", name, isRequired && " *"), h("td.mono", typeOf(schema)), h("td", schema.description, fallback)];
 }
 
-/** Reads only the start of the answer, which may be a long stream. */
+/** Reads only the start of the response, which may be a long stream. */
 async function tryRoute(path, fields) {
   const query = { ...fields };
   const url = path.slice(1).replace(/{(\w+)}/g, (_, name) => (delete query[name], encodeURIComponent(fields[name])));

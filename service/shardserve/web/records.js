@@ -23,13 +23,13 @@ export function recordsTab(source) {
     const query = { offset, limit: PAGE, where: view.where, search: view.search, ...order };
     if (asked !== JSON.stringify(query)) loading = source.get("records", query);
     const mine = (asked = JSON.stringify(query));
-    const answer = await loading.catch((error) => {
+    const response = await loading.catch((error) => {
       asked = drawn = page = null;
       fill(controls);
       throw error;
     });
     if (asked !== mine) return null;
-    page = answer;
+    page = response;
     const images = imageFeatures(source, page.records, view);
     const isGrid = images.length > 0 && (view.view ?? (images[0].isEncoded ? "grid" : "table")) === "grid";
     const image = images.find(({ name }) => name === view.image) ?? images[0];

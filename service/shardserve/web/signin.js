@@ -1,4 +1,4 @@
-// Asking for a token when the server wants one. It answers with a cookie that scripts cannot read.
+// Asking for a token when the server wants one. It responds with a cookie that scripts cannot read.
 
 import { failure, fill, form, h } from "./dom.js";
 

@@ -46,6 +46,8 @@ def _load(
 ) -> tuple[list[bytes], tuple[int, int]]:
     frames: list[bytes] = []
     total = 0
+    # PyAV's default one lasts as long as the thread, and deadlocks the child of a later fork.
+    reformatter = av.video.reformatter.VideoReformatter()
     try:
         # A playlist under a video's name must not make FFmpeg fetch anything.
         with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
@@ -53,7 +55,8 @@ def _load(
                 raise Unreadable("it has no video stream")
             chosen = _at_rate(container, options.fps)
             for frame in islice(chosen, options.max_frames):
-                upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                stored = reformatter.reformat(frame, format="rgb24").to_ndarray()
+                upright = np.rot90(stored, round(frame.rotation / 90))
                 size = size or (upright.shape[0], upright.shape[1])
                 pixels = images.resize(np.ascontiguousarray(upright), size, options.antialias)
                 frames.append(images.encode(pixels, options.quality))
