@@ -65,7 +65,7 @@ def snapshot_of(path):
 
 def first_frame(snapshot, **order):
     job = Job(snapshot, Plan(view=View(dataset="data"), features=["id"], **order))
-    return job.build(next(job.steps()))
+    return job.build(next(job.steps())).to_frame()
 
 
 def maps_under(folder):
@@ -181,7 +181,7 @@ def test_a_cold_block_shuffle_asks_for_its_window_and_no_more(on_disk, monkeypat
 
     monkeypatch.setattr(os, "posix_fadvise", note)
     span = window_span(count, 8)
-    frames = [job.build(step) for step in job.steps() if step.start.position < span]
+    frames = [job.build(step).to_frame() for step in job.steps() if step.start.position < span]
     window = Shuffle("blocks", 0, 8).apply(np.arange(span), count, 0)
     assert np.array_equal(np.concatenate([f.tensors["id"] for f in frames]), 1000 + window)
     assert len(asked) == len(set(asked)) > 0.99 * span

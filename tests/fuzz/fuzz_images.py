@@ -1,4 +1,4 @@
-"""Images of every format: a harmed one gives pixels or a Misfit, and never another error."""
+"""Images of every format: a harmed one gives pixels or a BadValueError, and never another error."""
 
 import struct
 import warnings
@@ -6,7 +6,7 @@ import zlib
 
 from decoding.pictures import encode, picture, png16
 from shardserve.formats.images import decode_image
-from shardserve_client.specs.raw import Misfit
+from shardserve_client.specs.decoded import BadValueError
 
 from .mutations import mutate_bytes
 
@@ -32,7 +32,7 @@ def case(pick, folder):
     try:
         with warnings.catch_warnings(action="ignore"):
             pixels = decode_image(memoryview(data), channels, dtype, exif=pick.random() < 0.5)
-    except Misfit:
+    except BadValueError:
         return "refused"
     assert pixels.size and pixels.shape[2:] == (channels,) and pixels.dtype == dtype
     return "decoded"

@@ -119,7 +119,7 @@ def case(pick, folder):
         assert json.dumps(spec_to_json(spec_from_json(json.loads(sent)))) == sent
     try:
         job = Job(replace(plain, schema=schema, preset=specs), Plan(view={"dataset": "data"}))
-        batch = job.builder().build(job.build(next(job.steps())))
+        batch = job.builder().build(job.build(next(job.steps())).to_frame())
     except ss.ShardserveError:
         assert harms and specs, text
         return "batch refused"

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from shardserve.formats import tensor
-from shardserve_client.specs.raw import Misfit
+from shardserve_client.specs.decoded import BadValueError
 from support import field, varint
 
 from .mutations import EDGES, mutate_message
@@ -36,10 +36,10 @@ def case(pick, folder):
         data = mutate_message(pick, data)
     try:
         ours = tensor.decode_tensor(memoryview(data))
-    except Misfit as misfit:
-        if any(limit in str(misfit) for limit in LIMITS):
+    except BadValueError as error:
+        if any(limit in str(error) for limit in LIMITS):
             return "beyond a limit"
-        assert parsed_by_tensorflow(data) is None, (data.hex(), misfit)
+        assert parsed_by_tensorflow(data) is None, (data.hex(), error)
         return "refused by both"
     if (theirs := parsed_by_tensorflow(data)) is None:
         # It refuses a bool that is neither 0 nor 1, and garbage in fields that we have no use for.

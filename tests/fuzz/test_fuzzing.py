@@ -15,7 +15,7 @@ import shardserve_client as ss
 from shardserve.formats import scanner, tally
 from shardserve.formats.tensor import decode_tensor
 from shardserve_client.core import wire
-from shardserve_client.specs.raw import Misfit
+from shardserve_client.specs.decoded import BadValueError
 from support import ROOT, entry, feature, field, framed, ids, write_file, write_shard
 
 from .__main__ import TARGETS
@@ -102,7 +102,7 @@ def test_a_vast_wrong_shape_is_a_clear_error(dataset_of):
 def test_a_tensor_takes_no_type_or_size_from_a_list():
     shape = field(2, field(2, field(1, b"\x03")))
     assert decode_tensor(memoryview(b"\x08\x01" + shape)).shape == (0,)
-    with pytest.raises(Misfit, match="dtype is number 0"):
+    with pytest.raises(BadValueError, match="dtype is number 0"):
         decode_tensor(memoryview(field(1, b"\x01")))
 
 

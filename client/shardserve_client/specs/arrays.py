@@ -1,4 +1,4 @@
-"""Serialized tensors and sound, which the server decodes."""
+"""Serialized tensors and audio, which the server decodes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from .numbers import numeric_dtype
 
 
 @dataclass(frozen=True, repr=False)
-class Tensor(decoded.Decoded):
+class Tensor(decoded.Decodable):
     """What `tf.io.serialize_tensor` wrote: `[B, *shape]`, or an array for each record.
 
     -1 in `shape` allows any size. `stored_dtype` refuses tensors of another type; with a fixed
@@ -29,6 +29,8 @@ class Tensor(decoded.Decoded):
     _: KW_ONLY
     stored_dtype: Any = None
     ragged: bool = False
+
+    _decoder = "tensor"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,7 +75,7 @@ class Tensor(decoded.Decoded):
 
 
 @dataclass(frozen=True, repr=False)
-class Audio(decoded.Decoded):
+class Audio(decoded.Decodable):
     """WAV or FLAC as float32 `[B, samples, channels]`, from -1 to 1; see `batch.lengths`.
 
     Each is cut or padded to `length`, or padded to the longest. A file must have the `channels`
@@ -83,6 +85,8 @@ class Audio(decoded.Decoded):
     length: int | None = None
     channels: int | None = None
     sample_rate: int | None = None
+
+    _decoder = "audio"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,14 +109,14 @@ class Audio(decoded.Decoded):
         default = decoded.default_item(self.default, np.dtype(np.float32), (), key)
 
         def build(columns: Sequence[Column]) -> Output:
-            sounds, faults, notes = decoded.read_decoded(columns)
-            output = decoded.padded_output(sounds, faults, notes["lengths"], default)
+            clips, faults, notes = decoded.read_decoded(columns)
+            output = decoded.padded_output(clips, faults, notes["lengths"], default)
             return decoded.clear_padding(self._finish(output), self)
 
         return Binding((layout,), build, 2)
 
 
-def _unsettled(spec: decoded.Decoded, option: str) -> Spec:
+def _unsettled(spec: decoded.Decodable, option: str) -> Spec:
     """Unless bad records are put up with, reading one of them will say what is wrong."""
     if spec._tolerates_absence:
         raise RequestError(f"None of the first records fits {spec!r}, so give it {option}.")

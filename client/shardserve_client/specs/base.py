@@ -54,6 +54,8 @@ class Spec:
     key: str | None = None
     default: Any = None
 
+    _decoder: ClassVar[str | None] = None
+    """The name of the server's decoder, if the spec needs one."""
     _by_name: ClassVar[dict[str, type["Spec"]]] = {}
 
     def __init_subclass__(cls, abstract: bool = False) -> None:

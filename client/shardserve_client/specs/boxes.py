@@ -29,7 +29,7 @@ class Boxes(Spec):
     The feature has four numbers to a box, or else names four features, as in `key/xmin`. They
     are stored in `order`, as fractions of the image's size, or as pixels if not `normalized`. The
     result has the same form, unless `output_order` or `output_normalized` gives another. A box
-    that is cropped away keeps its place with no area, so that labels still line up.
+    that is cropped away stays, with no area, so that labels still line up.
     """
 
     image: str
@@ -72,7 +72,7 @@ class Boxes(Spec):
         assert geometry is not None
         each = np.repeat(geometry, boxes.lengths, axis=0)
         # As pairs of (x, y): scale, shift, the stored size, and the size made.
-        pairs = [each[:, None, places] for places in ([0, 2], [1, 3], [5, 4], [7, 6])]
+        pairs = [each[:, None, fields] for fields in ([0, 2], [1, 3], [5, 4], [7, 6])]
         scale, shift, before, after = (p[..., ::-1] if self.order == "yxyx" else p for p in pairs)
         stored = boxes.values.reshape(-1, 2, 2)
         if problem := self._contradiction(stored, before):

@@ -1,4 +1,4 @@
-"""What specs share that turn each bytes value into something else."""
+"""The base of the specs for encoded values, and the arranging of decoded items in rows."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,13 @@ Faults = Mapping[int, str]
 """What is wrong, by the number of the value (or row) that it is wrong with."""
 
 
+class BadValueError(Exception):
+    """A value cannot be decoded. The message follows the feature's name in a sentence."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Decoded(Numeric, abstract=True):
-    """With `on_error="mask"`, a row that cannot be decoded is masked, and holds zeros."""
+class Decodable(Numeric, abstract=True):
+    """A spec for encoded values. `on_error="mask"` masks a row that fails, which holds zeros."""
 
     on_error: Literal["error", "mask"] = "error"
 
@@ -44,11 +48,11 @@ class Decoded(Numeric, abstract=True):
         def convert(items: Array) -> Array:
             if items.dtype != object:
                 return self._convert(items, axes_after_channel)
-            for place in np.ndindex(items.shape):
+            for index in np.ndindex(items.shape):
                 try:
-                    items[place] = self._convert(items[place][None], axes_after_channel)[0, ...]
+                    items[index] = self._convert(items[index][None], axes_after_channel)[0, ...]
                 except RowError as error:
-                    raise RowError(place[0], error.problem) from None
+                    raise RowError(index[0], error.problem) from None
             return items
 
         value = output.value
@@ -82,7 +86,7 @@ def arrange(
     """
     present = column.present
     row_of = owners(layout, column, len(items)) if faults else np.empty(0, int)
-    errors = {int(row_of[place]): faults[place] for place in sorted(faults, reverse=True)}
+    errors = {int(row_of[index]): faults[index] for index in sorted(faults, reverse=True)}
     value: Array | Ragged
     if layout.is_ragged:
         value = rows.ragged_rows(items, column, 1)
@@ -107,9 +111,9 @@ def _unshare(value: Array | Ragged, default: Any) -> None:
     """Rows may be written to, so each needs its own copy of a default array."""
     while isinstance(value, Ragged):
         value = value.values
-    for place, item in enumerate(value.flat if isinstance(default, np.ndarray) else ()):
+    for index, item in enumerate(value.flat if isinstance(default, np.ndarray) else ()):
         if item is default:
-            value.flat[place : place + 1] = object_array([default.copy()], 1)
+            value.flat[index : index + 1] = object_array([default.copy()], 1)
 
 
 def default_item(
@@ -140,7 +144,7 @@ def padded_output(
     return Output(items, counts, present, errors=errors)
 
 
-def clear_padding(output: Output, spec: Decoded) -> Output:
+def clear_padding(output: Output, spec: Decodable) -> Output:
     """Padding is zero after normalising too."""
     assert output.lengths is not None
     for row, length in enumerate(output.lengths.tolist() if spec._normalises else ()):
@@ -173,6 +177,6 @@ def _unpack(data: Array, forms: Sequence[Any]) -> Any:
             at += item.nbytes
         else:
             item = np.empty(shape, object)
-            for place, size in enumerate(kind):
-                item.flat[place], at = data[at : at + size].tobytes(), at + size
+            for index, size in enumerate(kind):
+                item.flat[index], at = data[at : at + size].tobytes(), at + size
         yield item

@@ -12,7 +12,7 @@ from ..core.schema import Schema, find_feature
 from ..errors import RequestError
 from .base import Binding, Output, as_shape, as_tuple
 from .decoded import (
-    Decoded,
+    Decodable,
     arrange,
     clear_padding,
     default_item,
@@ -31,7 +31,7 @@ ChannelLayout = Literal["HWC", "CHW"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Pixels(Decoded, abstract=True):
+class Pixels(Decodable, abstract=True):
     """The options of Image and Video; docs/specs.md explains each."""
 
     size: Any = None
@@ -121,8 +121,9 @@ class Pixels(Decoded, abstract=True):
         size, stored = self.size, self.stored_shape
         if size is None and stored and all(isinstance(n, int) and n > 0 for n in stored):
             size = stored[-2:] if self.stored_layout == "CHW" else stored[:2]
-        if size is None:
-            return None
+        return None if size is None else self._shape_of(*size)
+
+    def _shape_of(self, *size: int) -> tuple[int, ...]:
         return (*size, self.channels) if self.layout == "HWC" else (self.channels, *size)
 
     def _finish_pixels(self, output: Output, columns: Sequence[Column]) -> Output:
@@ -163,6 +164,8 @@ class Image(Pixels):
     _: KW_ONLY
     ragged: bool = False
 
+    _decoder = "image"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("ragged", self.ragged, False, True)
@@ -177,7 +180,7 @@ class Image(Pixels):
             dtype = np.dtype(np.float32) if feature.type == "float32" else dtype
         default = default_item(self.default, dtype, self._frame_shape, key)
         if default is not None and self._frame_shape is None:  # With no size to fill, one pixel.
-            shape = (1, 1, self.channels) if self.layout == "HWC" else (self.channels, 1, 1)
+            shape = self._shape_of(1, 1)
             default = default_item(default_item(self.default, dtype, shape, key), dtype, None, key)
 
         def build(columns: Sequence[Column]) -> Output:
@@ -191,7 +194,7 @@ class Image(Pixels):
 class Video(Pixels):
     """A list of frames as `[B, T, H, W, C]`, padded with zeros; `batch.lengths` has their number.
 
-    `frames` are chosen evenly over the clip, from its start, or from a random place in it; in
+    `frames` are chosen evenly over the clip, from its start, or from a random frame; in
     the last two, `stride` apart.
     """
 
@@ -200,6 +203,8 @@ class Video(Pixels):
     _: KW_ONLY
     sampling: Literal["even", "start", "random"] = "even"
     stride: int = 1
+
+    _decoder = "video"
 
     def __post_init__(self) -> None:
         super().__post_init__()

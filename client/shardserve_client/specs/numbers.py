@@ -42,7 +42,7 @@ class Numeric(Spec, abstract=True):
         return self.dtype is not None or self._normalises
 
     def _convert(self, items: Array, axes_after_channel: int = 0) -> Array:
-        """Raises RowError with the place, along the first axis, of a value that does not fit."""
+        """Raises RowError with the index, along the first axis, of a value that does not fit."""
         if self._normalises:
             target = np.dtype(self.dtype or _default_float(items.dtype))
             return checked_cast(self._normalise(items, target, axes_after_channel), target)
@@ -109,5 +109,5 @@ def checked_cast(items: Array, target: np.dtype[Any]) -> Array:
 
 def _refuse(lost: Array, items: Array, target: str) -> None:
     if lost.any():
-        place = tuple(np.argwhere(lost)[0])
-        raise RowError(place[0], f"holds {items[place]}, which does not fit in {target}")
+        index = tuple(np.argwhere(lost)[0])
+        raise RowError(index[0], f"holds {items[index]}, which does not fit in {target}")

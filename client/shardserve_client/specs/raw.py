@@ -14,17 +14,13 @@ from ..core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from ..core.schema import Feature, Schema, find_feature
 from ..errors import RequestError
 from .base import Binding, Output, as_tuple, require_possible
-from .decoded import Decoded, Faults, arrange, default_item, owners, values_layout
+from .decoded import BadValueError, Decodable, Faults, arrange, default_item, owners, values_layout
 from .numbers import numeric_dtype
 
 MAX_INFLATED_BYTES = 1 << 30
 MAX_INFLATED_BATCH_BYTES = 2 << 30
 
 Shape = tuple[int, ...]
-
-
-class Misfit(Exception):
-    """A value cannot be decoded. The message follows the feature's name in a sentence."""
 
 
 def as_named_shape(value: Any) -> tuple[int | str, ...]:
@@ -65,14 +61,14 @@ def shapes_by_value(
     totals = np.bincount(row_of).tolist()
     firsts = offsets_of(np.array(totals, int)).tolist()
     shapes: list[Shape | None] = []
-    for place, row in enumerate(row_of.tolist()):
+    for index, row in enumerate(row_of.tolist()):
         found: list[int] = []
         given = iter([by_row[row] for by_row in named])
         is_whole = all(by_row[row] and min(by_row[row]) >= 0 for by_row in named)
         for size in shape:
             sizes = next(given) if isinstance(size, str) else [size]
             share, uneven = divmod(len(sizes), totals[row])
-            start = (place - firsts[row]) * share
+            start = (index - firsts[row]) * share
             found += sizes if uneven or not is_ragged else sizes[start : start + share]
         shapes.append(tuple(found) if is_whole else None)
     return shapes
@@ -81,19 +77,19 @@ def shapes_by_value(
 def resolve(shape: Shape | None, dtype: np.dtype[Any], size: int) -> Shape:
     """The shape, with any -1 worked out, that `size` bytes fill."""
     if shape is None:
-        raise Misfit("has a size that is missing or negative")
+        raise BadValueError("has a size that is missing or negative")
     step = abs(math.prod(shape)) * dtype.itemsize
     if -1 not in shape and size != step:
-        raise Misfit(
+        raise BadValueError(
             f"should be {step:,} bytes, for shape {shape} of {dtype.name}, but is {size:,} bytes"
         )
     if size % max(step, 1) or (size and not step):
-        raise Misfit(f"should fill shape {shape} of {dtype.name}, but is {size:,} bytes")
+        raise BadValueError(f"should fill shape {shape} of {dtype.name}, but is {size:,} bytes")
     return tuple(size // max(step, 1) if length == -1 else length for length in shape)
 
 
 @dataclass(frozen=True, repr=False)
-class Raw(Decoded):
+class Raw(Decodable):
     """Bytes read as an array of `stored_dtype`, little-endian unless it says otherwise.
 
     A size in `shape` may be -1, or the name of an int64 feature. `transpose` then reorders the
@@ -161,7 +157,7 @@ class Raw(Decoded):
         items = (data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(count, *shape)
         if self.transpose is not None:
             if len(shape) != len(self.transpose):
-                raise Misfit(f"has shape {shape}, which {self.transpose} cannot transpose")
+                raise BadValueError(f"has shape {shape}, which {self.transpose} cannot transpose")
             items = items.transpose(0, *(axis + 1 for axis in self.transpose))
         native: Array = np.require(items, dtype.newbyteorder("="), ["C", "A", "W"])
         return native
@@ -174,7 +170,7 @@ class Raw(Decoded):
         try:
             return self._view(data, 1, resolved)[0, ...]
         except ValueError:
-            raise Misfit(f"has shape {resolved}, which no array can have") from None
+            raise BadValueError(f"has shape {resolved}, which no array can have") from None
 
     def _view_each(
         self, data: Array, sizes: Array, shapes: Sequence[Shape | None], fixed: Shape | None
@@ -189,18 +185,18 @@ class Raw(Decoded):
             items = np.empty(len(sizes), object)
             items.fill(np.zeros(blank_shape, dtype))
         faults, total = {}, 0
-        for place, (start, stop) in enumerate(pairwise(offsets_of(sizes).tolist())):
+        for index, (start, stop) in enumerate(pairwise(offsets_of(sizes).tolist())):
             try:
-                item = self._view_one(data[start:stop], shapes[place])
-            except Misfit as misfit:
-                faults[place] = str(misfit)
+                item = self._view_one(data[start:stop], shapes[index])
+            except BadValueError as error:
+                faults[index] = str(error)
                 continue
             if self.compression and (total := total + item.nbytes) > MAX_INFLATED_BATCH_BYTES:
                 raise RequestError(
                     f"A batch inflates to over {MAX_INFLATED_BATCH_BYTES:,} bytes, the limit.",
                     "batch_too_large",
                 )
-            items[place] = item
+            items[index] = item
         return items, faults
 
     def _default_item(self, key: str, shape: Shape | None) -> Array | None:
@@ -210,8 +206,8 @@ class Raw(Decoded):
             unnamed = (-1,) if any(isinstance(size, str) for size in self.shape) else self.shape
             try:
                 default = self._view_one(np.frombuffer(default, np.uint8), shape or unnamed)
-            except Misfit as misfit:
-                raise RequestError(f"The default of {key!r} {misfit}.") from None
+            except BadValueError as error:
+                raise RequestError(f"The default of {key!r} {error}.") from None
         if shape is not None and self.transpose:
             shape = tuple(shape[axis] for axis in self.transpose)
         return default_item(default, np.dtype(self.stored_dtype).newbyteorder("="), shape, key)
@@ -223,7 +219,7 @@ def _inflate(data: Array, expected: int) -> Array:
     try:
         inflated = stream.decompress(data.data, most)
     except zlib.error as error:
-        raise Misfit(f"is not zlib data ({error})") from None
+        raise BadValueError(f"is not zlib data ({error})") from None
     if not stream.eof:
-        raise Misfit(f"is zlib data that is cut short, or exceeds {most:,} bytes")
+        raise BadValueError(f"is zlib data that is cut short, or exceeds {most:,} bytes")
     return np.frombuffer(inflated, np.uint8)

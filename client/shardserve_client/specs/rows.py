@@ -37,7 +37,7 @@ def _as_text(value: Any) -> str:
 
 
 def default_row(default: Array, shape: tuple[int, ...], key: str) -> Array:
-    """One value for every place, or a value each."""
+    """One value for all elements, or a value each."""
     if default.size == 1:
         return default.reshape(())
     if default.size != np.prod(shape):
@@ -70,7 +70,7 @@ def divide(rows: Ragged, lengths: Column) -> Ragged:
     assert lengths.counts is not None
     inner, outer = offsets_of(lengths.values), offsets_of(lengths.counts)
     wrong = [*np.flatnonzero(inner[outer[1:]] != rows.offsets[1:])[:1]]
-    wrong += [_row_at(outer, place) for place in np.flatnonzero(lengths.values < 0)[:1]]
+    wrong += [_row_at(outer, index) for index in np.flatnonzero(lengths.values < 0)[:1]]
     if wrong:
         raise RowError(min(wrong), "has not as many items as its row lengths add up to")
     return Ragged(Ragged(rows.values, inner), outer)
@@ -79,9 +79,9 @@ def divide(rows: Ragged, lengths: Column) -> Ragged:
 def require_whole_items(column: Column, shape: tuple[int, ...], item_size: int) -> None:
     if item_size == 1 or column.counts is None:
         return
-    for place in np.flatnonzero(column.counts.astype(np.int64) % item_size)[:1]:
-        row = place if column.steps is None else _row_at(offsets_of(column.steps), place)
-        found = column.counts[place]
+    for index in np.flatnonzero(column.counts.astype(np.int64) % item_size)[:1]:
+        row = index if column.steps is None else _row_at(offsets_of(column.steps), index)
+        found = column.counts[index]
         raise RowError(row, f"should have whole items of shape {shape}, but has {found} values")
 
 

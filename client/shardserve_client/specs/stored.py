@@ -149,8 +149,10 @@ class Padded(Numeric):
                 f"should have at most {self.length} items, but has {lengths[row]}; "
                 'overflow="cut" would keep the first ones',
             )
-        places = np.arange(len(ragged.values)) - np.repeat(ragged.offsets[:-1], lengths)
-        return Ragged(ragged.values[places < self.length], offsets_of(lengths.clip(0, self.length)))
+        indices = np.arange(len(ragged.values)) - np.repeat(ragged.offsets[:-1], lengths)
+        return Ragged(
+            ragged.values[indices < self.length], offsets_of(lengths.clip(0, self.length))
+        )
 
 
 def infer_spec(feature: Feature) -> Fixed | VarLen:

@@ -37,11 +37,11 @@ class Text(Spec):
 
         def build(columns: Sequence[Column]) -> Output:
             texts, faults = stored_values(columns[0], "bytes").tolist(), {}
-            for place, value in enumerate(texts):
+            for index, value in enumerate(texts):
                 try:
-                    texts[place] = value.decode(self.encoding)
+                    texts[index] = value.decode(self.encoding)
                 except UnicodeError as error:
-                    faults[place] = f"is not {self.encoding} text ({error})"
+                    faults[index] = f"is not {self.encoding} text ({error})"
             output = arrange(layout, columns[0], object_array(texts, len(texts)), faults, default)
             if output.errors:
                 raise output.errors[0]

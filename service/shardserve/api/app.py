@@ -37,7 +37,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     """The app of a catalog, which it starts and closes."""
     redaction.hide(catalog.cache.folder)
     executor.configure(catalog.settings)
-    decode.preload()
+    decode.load_decoders()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

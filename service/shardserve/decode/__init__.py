@@ -1,85 +1,53 @@
-"""Decoding images, video, tensors and sound.
-
-A decoder takes a spec and its stored columns, and gives the columns that the spec's `build`
-expects. It raises nothing for a bad value: the fault travels with the batch to the client, which
-knows whether to mask the row, and can ask where the record lies.
-"""
+"""Decoding: the stored columns of images, video, audio and tensors become arrays."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from shardserve.execution.memory import claim
 from shardserve.execution.meter import meter
-from shardserve_client.core import wire
-from shardserve_client.core.columns import Column, Layout
+from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.errors import RequestError
-from shardserve_client.specs import Audio, Image, Spec, Tensor, Video
+from shardserve_client.specs import Spec
 
-from .items import Task
-
-__all__ = ["Decoder", "preload"]
+from .protocol import Decoded, Decoder
 
 
-def preload() -> None:
-    """Import the codecs now, so that a server's first batch does not wait for them."""
-    _decoder_of(Image())
+def load_decoders() -> dict[str, type[Decoder[Any]]]:
+    """Each decoder, by the name that specs give. Commands that need none start sooner without."""
+    from .audio import AudioDecoder
+    from .image import ImageDecoder, VideoDecoder
+    from .tensor import TensorDecoder
 
-
-def _decoder_of(spec: Spec) -> Callable[[Any, Task], list[Column]] | None:
-    if not isinstance(spec, Image | Video | Tensor | Audio):
-        return None
-    from . import arrays, image  # Commands that decode nothing start sooner without the codecs.
-
-    decoders: dict[type[Spec], Callable[[Any, Task], list[Column]]] = {
-        Image: image.decode_images,
-        Video: image.decode_videos,
-        Tensor: arrays.decode_tensors,
-        Audio: arrays.decode_sounds,
+    return {
+        "image": ImageDecoder,
+        "video": VideoDecoder,
+        "audio": AudioDecoder,
+        "tensor": TensorDecoder,
     }
-    return next(decode for kind, decode in decoders.items() if isinstance(spec, kind))
 
 
-class Decoder:
-    """Replaces a frame's encoded columns. Augmentation is keyed by the frame's `wire.PLACES`."""
+class Decoders(dict[str, Decoder[Any]]):
+    """The decoders of a plan, by output. Most specs need none."""
 
     def __init__(
-        self, specs: Mapping[str, Spec], layouts: Mapping[str, Sequence[Layout]], seed: int
+        self,
+        specs: Mapping[str, Spec],
+        layouts: Mapping[str, Sequence[Layout]],
+        seed: int,
+        view_key: Hashable,
     ) -> None:
-        self._seed = seed
-        self._work = [
-            (name, spec, decode, _checked(name, spec, layouts[name]))
-            for name, spec in specs.items()
-            if (decode := _decoder_of(spec))
-        ]
-        self.has_work = bool(self._work)
+        for name, spec in specs.items():
+            if spec._decoder:
+                self[name] = load_decoders()[spec._decoder](spec, layouts[name][0], seed, view_key)
+                if not self[name].accepts(layouts[name][1:]):
+                    raise RequestError(f"The layouts of {name!r} do not suit {spec!r}.")
+        self.row_bytes = sum(decoder.row_bytes() for decoder in self.values())
 
-    def apply(self, frame: wire.Frame) -> None:
-        tensors, began = frame.tensors, time.perf_counter()
-        places = tensors.pop(wire.PLACES)
-        for name, spec, decode, layouts in self._work:
-            stored = [
-                Column._make(tensors.pop(part, None) for part in wire.tensor_names(name, number))
-                for number in range(len(layouts))
-            ]
-            task = Task(layouts[0], stored, places, self._seed)
-            for number, column in enumerate(decode(spec, task)):
-                wire.put_column(tensors, wire.tensor_names(name, number), column)
-            meter.cache_hits.update(task.cache_hits)
+    def decode(self, stored: Mapping[str, Sequence[Column]], cursors: Array) -> dict[str, Decoded]:
+        began, outputs = time.perf_counter(), {}
+        for name, decoder in self.items():
+            outputs[name] = decoder.decode(stored[name], cursors)
+            claim(outputs[name].framing_bytes())
         meter.decode_seconds += time.perf_counter() - began
-
-
-def _checked(name: str, spec: Spec, layouts: Sequence[Layout]) -> Sequence[Layout]:
-    """A plan may bring its own layouts, which must be ones that the spec could have chosen."""
-    first, *sizes = layouts
-    shape = getattr(spec, "stored_shape", None) or ()
-    is_flat = first.width is None and not first.keep_steps
-    fits = [
-        first.type == "bytes" or (isinstance(spec, Image) and shape and is_flat),
-        is_flat or not isinstance(spec, Video),
-        (first.width == 1 and not first.keep_steps) or not isinstance(spec, Audio),
-        len(sizes) == sum(isinstance(size, str) for size in shape),
-        all((s.type, s.width, s.keep_steps) == ("int64", None, False) for s in sizes),
-    ]
-    if not all(fits):
-        raise RequestError(f"The layouts of {name!r} do not suit {spec!r}.")
-    return layouts
+        return outputs

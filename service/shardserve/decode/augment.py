@@ -1,4 +1,4 @@
-"""Where an image's pixels go: a region of it is resized, and a window on that is the result."""
+"""The geometry of an image: a region of it is resized, and a window on that is the result."""
 
 import hashlib
 import math
@@ -14,8 +14,8 @@ _DRAWS = struct.Struct(f"<{4 + 2 * _TRIES}I")
 
 
 class Axis(NamedTuple):
-    """`length` source pixels from `start` become `resized`, of which the result shows `size`,
-    from `offset` on. Whatever it shows beyond them is padding."""
+    """One axis of a geometry. `length` source pixels from `start` become `resized`, of which
+    the result shows `size`, from `offset` on. Whatever it shows beyond them is padding."""
 
     start: int
     length: int
@@ -23,34 +23,41 @@ class Axis(NamedTuple):
     offset: int
     size: int
 
-    def affine(self) -> tuple[float, float]:
-        """The scale and the shift from a stored place to one in the result."""
-        return self.resized / self.length, -self.start * self.resized / self.length - self.offset
+
+class Transform(NamedTuple):
+    """The affine map from a stored image to the result, and their sizes; in the wire's order."""
+
+    x_scale: float = 1.0
+    x_shift: float = 0.0
+    y_scale: float = 1.0
+    y_shift: float = 0.0
+    stored_height: float = 0.0
+    stored_width: float = 0.0
+    height: float = 0.0
+    width: float = 0.0
+
+
+IDENTITY = Transform()
+"""That of a row with no image."""
 
 
 class Geometry(NamedTuple):
+    """The crop, resize, padding and flip of one image."""
+
     down: Axis
     across: Axis
     flipped: bool
 
-    @property
-    def region(self) -> tuple[int, int, int, int]:
-        """The top, left, height and width of what is resized."""
-        return self.down.start, self.across.start, self.down.length, self.across.length
-
-    def summary(self, height: int, width: int) -> tuple[float, ...]:
-        """The scale and shift of x, those of y, the stored size, and the size made."""
-        (x_scale, x_shift), (y_scale, y_shift) = self.across.affine(), self.down.affine()
+    def transform(self, height: int, width: int) -> Transform:
+        y, x = self.down, self.across
+        x_scale, x_shift = x.resized / x.length, -x.start * x.resized / x.length - x.offset
+        y_scale, y_shift = y.resized / y.length, -y.start * y.resized / y.length - y.offset
         if self.flipped:
-            x_scale, x_shift = -x_scale, self.across.size - x_shift
-        return x_scale, x_shift, y_scale, y_shift, height, width, self.down.size, self.across.size
+            x_scale, x_shift = -x_scale, x.size - x_shift
+        return Transform(x_scale, x_shift, y_scale, y_shift, height, width, y.size, x.size)
 
 
-IDENTITY: tuple[float, ...] = (1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-"""The summary for a row that has no image."""
-
-
-class Luck(NamedTuple):
+class Draws(NamedTuple):
     """A row's random numbers, each from 0 up to 1. Like the shuffle, they may never change."""
 
     flip: float
@@ -60,23 +67,25 @@ class Luck(NamedTuple):
     tries: tuple[float, ...]
 
     @classmethod
-    def of(cls, seed: int, spec_seed: int, epoch: int, position: int) -> "Luck":
+    def of(cls, seed: int, spec_seed: int, epoch: int, position: int) -> "Draws":
         name = f"shardserve augment 1 {seed} {spec_seed} {epoch} {position}"
         words = _DRAWS.unpack(hashlib.shake_128(name.encode()).digest(_DRAWS.size))
         flip, time, down, across, *tries = [word / 2**32 for word in words]
         return cls(flip, time, down, across, tuple(tries))
 
 
-NO_LUCK = Luck(1, 0, 0, 0, ())
+NO_DRAWS = Draws(1, 0, 0, 0, ())
 
 
-def choose_geometry(spec: Pixels, height: int, width: int, luck: Luck) -> Geometry:
+def choose_geometry(
+    spec: Pixels, height: int, width: int, draws: Draws
+) -> tuple[Geometry, Transform]:
     stored = (height, width)
     size = spec.size or stored
     starts, lengths, resized, offsets = (0, 0), stored, size, (0, 0)
     if spec.fit == "random_resized_crop":
-        lengths = _random_region(spec, height, width, luck.tries)
-        starts = _pick(height - lengths[0], luck.down), _pick(width - lengths[1], luck.across)
+        lengths = _random_region(spec, height, width, draws.tries)
+        starts = _pick(height - lengths[0], draws.down), _pick(width - lengths[1], draws.across)
     elif spec.fit == "pad":
         resized, offsets = _padded(stored, size)
     elif spec.fit == "crop":
@@ -86,16 +95,17 @@ def choose_geometry(spec: Pixels, height: int, width: int, luck: Luck) -> Geomet
         resized = _scaled(stored, size, spec.short_side) if spec.short_side else stored
         spare = [resized[axis] + 2 * spec.padding - size[axis] for axis in (0, 1)]
         offsets = (
-            _pick(spare[0], luck.down) - spec.padding,
-            _pick(spare[1], luck.across) - spec.padding,
+            _pick(spare[0], draws.down) - spec.padding,
+            _pick(spare[1], draws.across) - spec.padding,
         )
     down, across = map(Axis, starts, lengths, resized, offsets, size)
-    return Geometry(down, across, spec.flip and luck.flip < 0.5)
+    geometry = Geometry(down, across, spec.flip and draws.flip < 0.5)
+    return geometry, geometry.transform(height, width)
 
 
-def _pick(end: int, luck: float) -> int:
+def _pick(end: int, draw: float) -> int:
     """A whole number from 0 to `end`, which may be negative."""
-    return min(end, 0) + int(luck * (abs(end) + 1))
+    return min(end, 0) + int(draw * (abs(end) + 1))
 
 
 def _scaled(
@@ -124,9 +134,9 @@ def _random_region(
 ) -> tuple[int, int]:
     """A share of the area at a log-uniform aspect, as in Inception's training."""
     (least, most), (narrowest, widest) = spec.area, spec.aspect
-    for area_luck, aspect_luck in zip(tries[::2], tries[1::2], strict=True):
-        area = height * width * (least + (most - least) * area_luck)
-        aspect = narrowest * (widest / narrowest) ** aspect_luck
+    for area_draw, aspect_draw in zip(tries[::2], tries[1::2], strict=True):
+        area = height * width * (least + (most - least) * area_draw)
+        aspect = narrowest * (widest / narrowest) ** aspect_draw
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return rows, columns

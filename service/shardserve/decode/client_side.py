@@ -1,16 +1,20 @@
-"""Decoding in the worker, for links on which pixels cost more than the work of making them."""
+"""Decoding in the client, for links on which pixels cost more than the work of making them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+from shardserve.execution.executor import executor
+from shardserve.execution.memory import BatchMemory, require_within_limit
 from shardserve_client import AsyncDataset, Dataset
 from shardserve_client.core import wire
-from shardserve_client.core.columns import Layout
+from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.core.source import Description, Frames, Plan, Source
 from shardserve_client.specs import spec_from_json
 
-from . import Decoder
+from . import Decoders
 
 AnyDataset = TypeVar("AnyDataset", Dataset, AsyncDataset)
 
@@ -29,6 +33,8 @@ def _unwrapped(source: Source) -> Source:
 
 
 class _DecodingSource:
+    """A source that asks another for encoded values, and decodes them."""
+
     def __init__(self, inner: Source) -> None:
         self.inner = inner
 
@@ -37,9 +43,9 @@ class _DecodingSource:
         layouts = {
             name: [Layout(**c) for c in columns] for name, columns in plan["layouts"].items()
         }
-        decoder = Decoder(specs, layouts, plan.get("seed", 0))
+        decoders = Decoders(specs, layouts, plan.get("seed", 0), repr(plan["view"]))
         frames = self.inner.frames({**plan, "decode": False})
-        return _DecodedFrames(frames, decoder) if decoder.has_work else frames
+        return _DecodedFrames(frames, decoders, layouts) if decoders else frames
 
     def count(self, question: dict[str, Any]) -> int:
         return self.inner.count(question)
@@ -51,15 +57,35 @@ class _DecodingSource:
         return _DecodingSource(self.inner.join(_unwrapped(other)))
 
 
+@dataclass
 class _DecodedFrames:
-    def __init__(self, frames: Frames, decoder: Decoder) -> None:
-        self._frames = frames
-        self._decoder = decoder
+    """Frames in which decoded columns replace the encoded ones."""
+
+    frames: Frames
+    decoders: Decoders
+    layouts: Mapping[str, Sequence[Layout]]
 
     def __iter__(self) -> Iterator[wire.Frame]:
-        for frame in self._frames:
-            self._decoder.apply(frame)
+        for frame in self.frames:
+            tensors = frame.tensors
+            stored = {
+                name: [
+                    Column._make(tensors.pop(part, None) for part in wire.tensor_names(name, n))
+                    for n in range(len(self.layouts[name]))
+                ]
+                for name in self.decoders
+            }
+            tensors |= executor.run(partial(self._decode, stored, tensors.pop(wire.PLACES)))
             yield frame
 
+    def _decode(self, stored: dict[str, list[Column]], cursors: Array) -> dict[str, Array]:
+        tensors: dict[str, Array] = {}
+        require_within_limit(len(cursors) * self.decoders.row_bytes, len(cursors))
+        with BatchMemory(len(cursors)):
+            for name, output in self.decoders.decode(stored, cursors).items():
+                for number, column in enumerate(output.to_columns()):
+                    wire.put_column(tensors, wire.tensor_names(name, number), column)
+        return tensors
+
     def abort(self) -> None:
-        self._frames.abort()
+        self.frames.abort()

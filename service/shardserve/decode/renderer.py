@@ -1,165 +1,165 @@
-"""Making images of stored values, through the cache."""
+"""The renderer, which decodes, crops, flips and resizes a batch's images, through the cache."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from shardserve import native
+from shardserve.execution.memory import claim
+from shardserve.execution.meter import meter
 from shardserve.formats.images import check_size, decode_image
 from shardserve.formats.jpeg import usual_size
 from shardserve_client.core.columns import Array
+from shardserve_client.specs.decoded import BadValueError
 from shardserve_client.specs.images import Pixels
-from shardserve_client.specs.raw import Misfit, Shape, resolve, shapes_by_value
+from shardserve_client.specs.raw import Shape, resolve
 
-from . import cache
-from .augment import Geometry, Luck, choose_geometry
-from .items import Allowance, Task, attempt_each
+from .augment import IDENTITY, Draws, Transform, choose_geometry
+from .cache import Entry, cache
+from .protocol import allocate, decode_each
 from .resize import render, render_jpeg
-
-Made = tuple[Array, tuple[float, ...]]
-"""Pixels, and their geometry's summary."""
-Key = tuple[bytes, str]
-Placing = tuple[Geometry, tuple[float, ...]]
 
 _HASH_SEED = secrets.randbits(64)  # So that nobody can craft an image to pass for another.
 
 
-class Order(NamedTuple):
-    """A value to make an image of; in `out`, if its shape is known."""
+class ImageRequest(NamedTuple):
+    """One image to make of a stored value; in `out`, if the spec gives its shape."""
 
-    value: int
-    luck: Luck
+    data: memoryview
+    stored_shape: Shape | None
+    draws: Draws
     out: Array | None
 
 
-class Painter:
-    """Makes the images of one spec, from a batch's values."""
+class Rendered(NamedTuple):
+    """The results of a batch's requests, in their order. A failed image is zeros."""
 
-    def __init__(self, spec: Pixels, task: Task, values: list[memoryview], row_of: Array) -> None:
-        self._spec, self._task, self._values = spec, task, values
-        self._cache = cache.cache()
-        self._is_listed = task.layout.type != "bytes"
+    images: list[Array]
+    transforms: list[Transform]
+    faults: dict[int, str]
+
+
+class Renderer:
+    """Makes the images of one spec, a whole batch in each call."""
+
+    def __init__(self, spec: Pixels, value_type: str, view_key: Hashable) -> None:
+        self._spec, self._view_key, self._is_random = spec, view_key, spec._is_random
+        self._is_listed = value_type != "bytes"
         stored = np.dtype(spec.stored_dtype)
-        self.dtype = np.dtype("f4" if task.layout.type == "float32" else stored.newbyteorder("="))
-        self._stored_dtype = np.dtype(task.layout.type) if self._is_listed else stored
-        self._shapes = spec.stored_shape and shapes_by_value(
-            spec.stored_shape, task.columns[1:], row_of, task.layout.is_ragged
-        )
+        self.dtype = np.dtype("f4" if value_type == "float32" else stored.newbyteorder("="))
+        self.blank = np.zeros(spec._shape_of(0, 0), self.dtype)
+        self._stored_dtype = np.dtype(value_type) if self._is_listed else stored
         self._decoding = (spec.channels, stored.name, spec.exif)
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)
         # With augmentation the cache holds the whole image, and otherwise the finished one.
-        self._is_random = spec._is_random
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
         is_plain_bilinear = spec.interpolation == "bilinear" and not spec.antialias
-        is_plain_decoding = stored.name == "uint8" and not self._shapes and not spec.exif
+        is_plain_decoding = stored.name == "uint8" and not spec.stored_shape and not spec.exif
         self._is_plain = is_plain_bilinear and is_plain_decoding
-        self._placings: dict[tuple[int, int, Luck], Placing] = {}
-        self._allowance = Allowance()
+        self._geometry = lru_cache(256)(partial(choose_geometry, spec))
 
-    def luck(self, row: int) -> Luck:
-        epoch, position = self._task.places[row].tolist()
-        return Luck.of(self._task.seed, self._spec.seed, epoch, position)
+    def render(self, requests: Sequence[ImageRequest]) -> Rendered:
+        images = [self.blank if request.out is None else request.out for request in requests]
+        rendered = Rendered(images, [IDENTITY] * len(requests), {})
+        if cache().budget and not self._spec.stored_shape:
+            faults = self._render_with_cache(requests, rendered)
+        else:
 
-    def blank(self) -> Array:
-        return np.zeros(self._shape_of(0, 0), self.dtype)
+            def work(number: int) -> None:
+                images[number], rendered.transforms[number] = self._decode(requests[number])
 
-    def paint(self, orders: Sequence[Order], effort: int) -> tuple[dict[int, Made], dict[int, str]]:
-        """What was made, and what went wrong, each by its order's number."""
-        keys = [self._key(order.value) for order in orders]
-        made = {} if self._is_random else self._copy_finished(orders, keys)
-        left = [number for number in range(len(orders)) if number not in made]
+            faults = decode_each(work, range(len(requests)), _effort(requests))
+        for number in faults:
+            images[number][...] = 0
+        return rendered._replace(faults=faults)
 
-        def work(place: int) -> None:
-            number = left[place]
-            made[number] = self._make(orders[number], keys[number])
+    def _render_with_cache(
+        self, requests: Sequence[ImageRequest], rendered: Rendered
+    ) -> dict[int, str]:
+        held, form = cache(), self._cached_form
+        images, transforms = rendered.images, rendered.transforms
+        workload = held.begin_batch((self._view_key, form), len(requests))
+        # Keyed by content, a hit is right for any dataset, view or replica.
+        keys = [(xxh3_128_digest(request.data, _HASH_SEED), form) for request in requests]
+        left: Sequence[int] = range(len(requests))
+        if not self._is_random:
+            entries = {n: entry for n in left if (entry := held.get(keys[n], workload))}
+            self._copy_finished(entries, rendered)
+            left = [number for number in left if number not in entries]
+        misses = []
 
-        faults = attempt_each(work, len(left), effort * len(left) // max(len(orders), 1))
-        return made, {left[place]: fault for place, fault in faults.items()}
-
-    def _copy_finished(self, orders: Sequence[Order], keys: list[Key | None]) -> dict[int, Made]:
-        """Those that the cache holds, all at once."""
-        made, sources, targets = {}, [], []
-        for number, cached in enumerate(map(self._cache.get, keys)):
-            if not cached:
-                continue
-            if (out := orders[number].out) is None:
-                made[number] = self._allowance.admit(cached.pixels), cached.summary
+        def work(number: int) -> None:
+            request, key = requests[number], keys[number]
+            if not (entry := held.get(key, workload)):
+                misses.append(number)
+            if entry and self._is_random:
+                images[number], transforms[number] = self._resize(entry.pixels, request)
+            elif entry:  # An earlier row of this batch had the same image.
+                self._copy_finished({number: entry}, rendered)
+            elif self._is_random and not held.is_full:
+                held.put(key, workload, source := decode_image(request.data, *self._decoding))
+                images[number], transforms[number] = self._resize(source, request)
             else:
-                made[number] = out, cached.summary
-                sources.append(cached.pixels)
+                images[number], transforms[number] = self._decode(request)
+                if not self._is_random:
+                    held.put(key, workload, images[number], transforms[number])
+
+        faults = decode_each(work, left, _effort([requests[number] for number in left]))
+        meter.cache_hits.update({True: len(requests) - len(misses), False: len(misses)})
+        return faults
+
+    def _copy_finished(self, entries: dict[int, Entry], rendered: Rendered) -> None:
+        """All at once: NumPy would give up Python's lock, and fight to win it back, for each."""
+        sources, targets = [], []
+        for number, entry in entries.items():
+            rendered.transforms[number] = entry.transform
+            sources.append(entry.pixels)
+            if (out := rendered.images[number]) is self.blank:
+                rendered.images[number] = entry.pixels
+            else:
                 targets.append(out)
-        _copy_each(sources, targets)
-        self._task.cache_hits.extend([True] * len(made))
-        return made
+        if not targets:  # So that a batch's limit does not depend on what is cached.
+            claim(sum(source.nbytes for source in sources))
+        elif native.enabled:
+            native.kernels.copy_each(sources, targets)
+        else:
+            for source, target in zip(sources, targets, strict=True):
+                target[...] = source
 
-    def _make(self, order: Order, key: Key | None) -> Made:
-        cached = self._cache.get(key)
-        if cached and not self._is_random:  # An earlier row of this batch had the same image.
-            return self._copy_finished([order], [key])[0]
-        if key:
-            self._task.cache_hits.append(bool(cached))
-        if cached:
-            return self._render(cached.pixels, order)
-        if key and self._is_random and not self._cache.is_full:
-            self._cache.put(key, source := self._source(order.value))
-            return self._render(source, order)
-        made = self._render_jpeg(order) or self._render(self._source(order.value), order)
-        if key and not self._is_random:
-            self._cache.put(key, *made)
-        return made
+    def _decode(self, request: ImageRequest) -> tuple[Array, Transform]:
+        data, out = request.data, request.out
+        if self._spec.stored_shape:
+            return self._resize(self._raw(data, request.stored_shape), request)
+        if out is not None and self._is_plain and (size := usual_size(data, self._spec.channels)):
+            geometry, transform = self._geometry(*size, request.draws)
+            if render_jpeg(data, geometry, self._as_hwc(out)):  # The commonest case, in one pass.
+                return out, transform
+        return self._resize(decode_image(data, *self._decoding), request)
 
-    def _key(self, value: int) -> Key | None:
-        """Keyed by content, a hit is right for any dataset, view or replica."""
-        if self._shapes or not self._cache.budget:
-            return None
-        return xxh3_128_digest(self._values[value], _HASH_SEED), self._cached_form
-
-    def _source(self, value: int) -> Array:
-        if self._shapes:
-            return self._raw(self._values[value], self._shapes[value])
-        return decode_image(self._values[value], *self._decoding)
-
-    def _shape_of(self, height: int, width: int) -> Shape:
-        channels = self._spec.channels
-        return (
-            (height, width, channels) if self._spec.layout == "HWC" else (channels, height, width)
-        )
+    def _resize(self, source: Array, request: ImageRequest) -> tuple[Array, Transform]:
+        spec, (height, width, _), out = self._spec, source.shape, request.out
+        if out is None:
+            out = allocate(spec._shape_of(height, width), self.dtype)
+        geometry, transform = self._geometry(height, width, request.draws)
+        render(source, geometry, spec.interpolation, spec.antialias, self._as_hwc(out))
+        return out, transform
 
     def _as_hwc(self, out: Array) -> Array:
         return out if self._spec.layout == "HWC" else out.transpose(1, 2, 0)
 
-    def _render(self, source: Array, order: Order) -> Made:
-        spec, (height, width, _), out = self._spec, source.shape, order.out
-        geometry, summary = self._place(height, width, order.luck)
-        if out is None:
-            out = self._allowance.admit(np.empty(self._shape_of(height, width), self.dtype))
-        render(source, geometry, spec.interpolation, spec.antialias, self._as_hwc(out))
-        return out, summary
-
-    def _render_jpeg(self, order: Order) -> Made | None:
-        """The commonest case, in one pass; or None if this is another."""
-        data, out = self._values[order.value], order.out
-        if out is None or not self._is_plain or not (size := usual_size(data, self._spec.channels)):
-            return None
-        geometry, summary = self._place(*size, order.luck)
-        return (out, summary) if render_jpeg(data, geometry, self._as_hwc(out)) else None
-
-    def _place(self, height: int, width: int, luck: Luck) -> Placing:
-        if not (placing := self._placings.get(key := (height, width, luck))):
-            geometry = choose_geometry(self._spec, height, width, luck)
-            placing = self._placings[key] = geometry, geometry.summary(height, width)
-        return placing
-
     def _raw(self, data: memoryview, shape: Shape | None) -> Array:
         try:
             shape = resolve(shape, self._stored_dtype, data.nbytes)
-        except Misfit:
+        except BadValueError:
             if not self._is_listed or shape is None:
                 raise
-            raise Misfit(f"should fill shape {shape}, but has {len(data):,} values") from None
+            raise BadValueError(
+                f"should fill shape {shape}, but has {len(data):,} values"
+            ) from None
         self._check_channels(shape)
         is_planar = self._spec.stored_layout == "CHW"
         check_size(*(shape[-2:] if is_planar else shape[:2]))
@@ -170,26 +170,25 @@ class Painter:
             pixels = pixels.transpose(1, 2, 0)
         converted = pixels.astype(self.dtype, copy=False)
         if pixels.dtype == np.int64 and (converted != pixels).any():
-            raise Misfit(f"has values that {self.dtype} cannot hold; see stored_dtype")
+            raise BadValueError(f"has values that {self.dtype} cannot hold; see stored_dtype")
         return converted
 
     def _check_channels(self, shape: Shape) -> None:
         """Where a feature gives the shape, the spec could not."""
         if len(shape) not in (2, 3):
-            raise Misfit(f"has shape {shape}, which is not an image's")
+            raise BadValueError(f"has shape {shape}, which is not an image's")
         layout, wanted = self._spec.stored_layout, self._spec.channels
         counts = {"HWC": shape[2], "CHW": shape[0]} if len(shape) == 3 else {layout: 1}
         if counts[layout] != wanted:
             fits = [f"stored_layout={name!r}" for name, n in counts.items() if n == wanted]
             fits += [f"channels={counts[layout]}"] if counts[layout] in (1, 3, 4) else []
             advice = f"; give {' or '.join(fits)}" if fits else ""
-            raise Misfit(f"has shape {shape}, which is not {layout} with channels={wanted}{advice}")
+            raise BadValueError(
+                f"has shape {shape}, which is not {layout} with channels={wanted}{advice}"
+            )
 
 
-def _copy_each(sources: list[Array], targets: list[Array]) -> None:
-    """NumPy would give up Python's lock, and fight to win it back, for each one."""
-    if native.enabled:
-        native.kernels.copy_each(sources, targets)
-    else:
-        for source, target in zip(sources, targets, strict=True):
-            target[...] = source
+def _effort(requests: Sequence[ImageRequest]) -> int:
+    """In bytes to decode; making a byte of output costs far less than decoding one."""
+    made = sum(request.out.nbytes for request in requests if request.out is not None)
+    return sum(request.data.nbytes for request in requests) + made // 16

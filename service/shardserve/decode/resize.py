@@ -16,13 +16,13 @@ from shardserve_client.specs.images import Interpolation
 from .augment import Axis, Geometry
 
 Taps = tuple[Array, Array]
-"""Places (int32) and weights (float32), both `[outputs, taps]`."""
+"""Indices (int32) and weights (float32), both `[outputs, taps]`."""
 
 _CUBIC_TABLE_SIZE = 1024
 
 
-class _Layout(NamedTuple):
-    """What a geometry comes to. Without taps, the window is copied as it is."""
+class _Resampling(NamedTuple):
+    """The slices and taps of a geometry. Without taps, the window is copied as it is."""
 
     region: tuple[slice, slice]
     window: tuple[slice, slice]
@@ -35,17 +35,17 @@ def render(
     source: Array, geometry: Geometry, method: Interpolation, antialias: bool, out: Array
 ) -> None:
     """Write all of `out`. Both arrays are `[H, W, C]`, of one type, and may be any views."""
-    layout = _lay_out(geometry, method, antialias)
-    if layout is None or layout.has_padding:
+    resampling = _resampling(geometry, method, antialias)
+    if resampling is None or resampling.has_padding:
         out[...] = 0
-        if layout is None:
+        if resampling is None:
             return
-        out = out[layout.target]
-    source = source[layout.region]
-    if layout.taps is None:
-        out[...] = source[layout.window][:, :: -1 if geometry.flipped else 1]
+        out = out[resampling.target]
+    source = source[resampling.region]
+    if resampling.taps is None:
+        out[...] = source[resampling.window][:, :: -1 if geometry.flipped else 1]
         return
-    rows, columns = layout.taps
+    rows, columns = resampling.taps
     if source.dtype == np.uint8:
         _blend(source, rows, columns, out, in_fixed_point=method == "bilinear" and not antialias)
     elif method == "nearest":  # No arithmetic, which would spread NaN.
@@ -61,21 +61,23 @@ def render(
 def render_jpeg(data: memoryview, geometry: Geometry, out: Array) -> bool:
     """As `render` would with plain bilinear, while decoding: only the region is turned into
     pixels, and never more than two rows of them. False if the kernel declines."""
-    layout = _lay_out(geometry, "bilinear", False)
-    if layout is None or layout.taps is None:
+    resampling = _resampling(geometry, "bilinear", False)
+    if resampling is None or resampling.taps is None:
         return False
-    if layout.has_padding:
+    if resampling.has_padding:
         out[...] = 0
-        out = out[layout.target]
-    target, (rows, columns) = _packed_target(out), layout.taps
-    is_done = native.kernels.resize_jpeg(data, target, *rows, *columns, geometry.region)
+        out = out[resampling.target]
+    target, (rows, columns) = _packed_target(out), resampling.taps
+    down, across = geometry.down, geometry.across
+    region = down.start, across.start, down.length, across.length
+    is_done = native.kernels.resize_jpeg(data, target, *rows, *columns, region)
     if target is not out:
         out[...] = target
     return is_done
 
 
 @lru_cache(maxsize=256)
-def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Layout | None:
+def _resampling(geometry: Geometry, method: Interpolation, antialias: bool) -> _Resampling | None:
     """None if only padding shows."""
     down, across, flipped = geometry
     (top, bottom), (left, right) = _visible(down), _visible(across)
@@ -87,7 +89,7 @@ def _lay_out(geometry: Geometry, method: Interpolation, antialias: bool) -> _Lay
         rows = _taps(down.length, down.resized, top, bottom, 1, method, antialias)
         taps = rows, _taps(across.length, across.resized, left, right, order, method, antialias)
     first = across.size - (right - across.offset) if flipped else left - across.offset
-    return _Layout(
+    return _Resampling(
         (_span(down.start, down.length), _span(across.start, across.length)),
         (slice(top, bottom), slice(left, right)),
         (_span(top - down.offset, bottom - top), _span(first, right - left)),
@@ -139,10 +141,10 @@ def _has_packed_rows(pixels: Array) -> bool:
 
 def _blend_axis(pixels: Array, taps: Taps) -> Array:
     """In the kernel's order of operations, so that the two agree to the bit."""
-    places, weights = taps
-    total: Array = pixels[places[:, 0]] * weights[:, 0, None, None]
-    for tap in range(1, places.shape[1]):
-        total += pixels[places[:, tap]] * weights[:, tap, None, None]
+    indices, weights = taps
+    total: Array = pixels[indices[:, 0]] * weights[:, 0, None, None]
+    for tap in range(1, indices.shape[1]):
+        total += pixels[indices[:, tap]] * weights[:, tap, None, None]
     return total
 
 
@@ -161,16 +163,16 @@ def _taps(
     scale = np.float32(length) / np.float32(resized)
     centres = (outputs + np.float32(0.5)) * scale
     if method == "nearest":
-        places, weights = np.floor(centres), np.ones_like(centres)
+        indices, weights = np.floor(centres), np.ones_like(centres)
     elif method == "area":
         starts, stops = outputs * scale, (outputs + 1) * scale
-        places = np.floor(starts) + np.arange(int(np.ceil(scale)) + 1)
-        weights = (np.minimum(places + 1, stops) - np.maximum(places, starts)).clip(0) / scale
+        indices = np.floor(starts) + np.arange(int(np.ceil(scale)) + 1)
+        weights = (np.minimum(indices + 1, stops) - np.maximum(indices, starts)).clip(0) / scale
     else:
-        places, weights = _filter(
+        indices, weights = _filter(
             centres, length, method, max(float(scale), 1) if antialias else None
         )
-    return places.clip(0, length - 1).astype(np.int32), np.ascontiguousarray(weights, np.float32)
+    return indices.clip(0, length - 1).astype(np.int32), np.ascontiguousarray(weights, np.float32)
 
 
 def _filter(centres: Array, length: int, method: Interpolation, stretch: float | None) -> Taps:
@@ -182,11 +184,11 @@ def _filter(centres: Array, length: int, method: Interpolation, stretch: float |
     if method == "bicubic" and stretch is None:  # TensorFlow looks these up in a table.
         fractions = np.rint(fractions * _CUBIC_TABLE_SIZE) / _CUBIC_TABLE_SIZE
     steps = np.arange(1 - reach, reach + 1)
-    places, x = below + steps, np.abs(steps - fractions) / (stretch or 1)
+    indices, x = below + steps, np.abs(steps - fractions) / (stretch or 1)
     if method == "bilinear":
         weights = (1 - x).clip(0)
     else:
         near, far = (1.5 * x - 2.5) * x * x + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2
         weights = np.where(x < 1, near, np.where(x < 2, far, 0))
-    weights = weights * ((places >= 0) & (places < length))
-    return places, weights / weights.sum(axis=1, keepdims=True)
+    weights = weights * ((indices >= 0) & (indices < length))
+    return indices, weights / weights.sum(axis=1, keepdims=True)

@@ -10,8 +10,8 @@ from PIL import Image
 from PIL.ImageFile import ImageFile
 
 from shardserve_client.core.columns import Array
+from shardserve_client.specs.decoded import BadValueError
 from shardserve_client.specs.images import MAX_PIXELS
-from shardserve_client.specs.raw import Misfit
 
 from . import jpeg, png
 
@@ -35,10 +35,12 @@ def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Arr
         else:
             pixels = _decode_with_pillow(data, kind, channels, wide=dtype == "uint16")
     except Image.DecompressionBombError:
-        raise Misfit(f"declares more than {MAX_PIXELS:,} pixels, which is the limit") from None
+        raise BadValueError(
+            f"declares more than {MAX_PIXELS:,} pixels, which is the limit"
+        ) from None
     except _FAILURES as error:
         reason = "its header is bad" if "cannot identify" in str(error) else error
-        raise Misfit(f"is a {kind} image that cannot be decoded: {reason}") from None
+        raise BadValueError(f"is a {kind} image that cannot be decoded: {reason}") from None
     if dtype == "uint16" and pixels.dtype == np.uint8:
         pixels = pixels.astype(np.uint16) * 257
     return _upright(pixels, data, kind) if exif else pixels
@@ -57,14 +59,14 @@ def _format(data: memoryview) -> str:
     if head.startswith(b"RIFF") and head[8:] == b"WEBP":
         return "WEBP"
     found = f"begins {head!r}" if head else "is empty"
-    raise Misfit(f"is not a JPEG, PNG, BMP, GIF or WebP image: it {found}")
+    raise BadValueError(f"is not a JPEG, PNG, BMP, GIF or WebP image: it {found}")
 
 
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise Misfit(f"declares {width:,} by {height:,} pixels; the limit is {MAX_PIXELS:,}")
+        raise BadValueError(f"declares {width:,} by {height:,} pixels; the limit is {MAX_PIXELS:,}")
     if not height or not width:
-        raise Misfit("has no pixels")
+        raise BadValueError("has no pixels")
 
 
 def _decode_jpeg(data: memoryview, channels: int) -> Array:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from shardserve.execution.memory import claim
 from shardserve_client.core.columns import Array, object_array
-from shardserve_client.specs.raw import Misfit
+from shardserve_client.specs.decoded import BadValueError
 
 from .messages import MalformedError, define, parse
 
@@ -63,17 +64,20 @@ def decode_tensor(data: memoryview) -> Array:
         tensor = parse(_Tensor, bytes(data))
         dimensions = parse(_Shape, b"".join(tensor.shape)).dimensions
         if len(dimensions) > _MAX_AXES:
-            raise Misfit(f"declares {len(dimensions):,} axes; a tensor may have {_MAX_AXES}")
+            raise BadValueError(f"declares {len(dimensions):,} axes; a tensor may have {_MAX_AXES}")
         shape = tuple(parse(_Dimension, dimension).size for dimension in dimensions)
     except MalformedError:
-        raise Misfit("is not a serialized tensor") from None
+        raise BadValueError("is not a serialized tensor") from None
     if (number := tensor.dtype) not in _TYPES:
-        raise Misfit(f"is not a serialized tensor of a known type: its dtype is number {number}")
+        raise BadValueError(
+            f"is not a serialized tensor of a known type: its dtype is number {number}"
+        )
     room = math.prod(size or 1 for size in shape) * np.dtype(_TYPES[number][0]).itemsize
     if number == _STRING and tensor.strings:  # The last is repeated to fill the shape.
         room += max(0, math.prod(shape) - len(tensor.strings)) * len(tensor.strings[-1])
     if min(shape, default=0) < 0 or room > MAX_TENSOR_BYTES:
-        raise Misfit(f"declares shape {shape}; a tensor may have {MAX_TENSOR_BYTES:,} bytes")
+        raise BadValueError(f"declares shape {shape}; a tensor may have {MAX_TENSOR_BYTES:,} bytes")
+    claim(len(tensor.content) or room)
     values = _values(tensor, number, math.prod(shape))
     if number == _BFLOAT16:
         values = (values.astype(np.uint32) << 16).view(np.float32)
@@ -85,9 +89,11 @@ def _values(tensor: Any, number: int, count: int) -> Array:
     dtype, listed = np.dtype(code), getattr(tensor, list_name)
     if content := tensor.content:
         if number == _STRING:
-            raise Misfit("is a tensor of strings in a packed form that cannot be read")
+            raise BadValueError("is a tensor of strings in a packed form that cannot be read")
         if len(content) != count * dtype.itemsize:
-            raise Misfit(f"should hold {count * dtype.itemsize:,} bytes, but has {len(content):,}")
+            raise BadValueError(
+                f"should hold {count * dtype.itemsize:,} bytes, but has {len(content):,}"
+            )
         return np.frombuffer(content, "u1") != 0 if code == "?" else np.frombuffer(content, dtype)
     if number == _STRING:
         values = object_array(listed or [b""], len(listed) or 1)

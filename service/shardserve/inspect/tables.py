@@ -28,7 +28,7 @@ class Tables:
         self._builder = job.builder()
 
     def batch(self, step: Step) -> Batch:
-        frame = self._job.build(step)
+        frame = self._job.build(step).to_frame()
         if frame.nbytes > self._max_bytes:
             raise RequestError(
                 f"A batch takes {frame.nbytes:,} bytes; in this format the limit is "

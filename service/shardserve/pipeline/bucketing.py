@@ -1,4 +1,4 @@
-"""Putting records of similar length into one step.
+"""Bucketing, which puts records of similar length into one step.
 
 A window of the shuffled order is sorted by length and cut into steps, which are then shuffled.
 So the order depends on the size of a step, and a state names the window that it has begun. A
@@ -27,12 +27,16 @@ _orders: Memo[Numbers] = Memo(128 << 20)
 
 
 class Window(NamedTuple):
+    """Positions that are sorted together, and the size of the steps that they are cut into."""
+
     start: int
     stop: int
     stride: int
 
 
-class Buckets:
+class Bucketer:
+    """The bucketed order of one stream."""
+
     def __init__(self, lengths: Lengths, stride: int, start: Cursor, begun: str | None) -> None:
         self._lengths, self._stride, self._epoch = lengths, stride, start.epoch
         self._span = stride * max(1, min(WINDOW_STEPS, MAX_WINDOW // stride))
@@ -41,17 +45,19 @@ class Buckets:
         if window := self._begun:
             fits = window.start <= start.position < window.stop <= lengths.count
             if not fits or window.stop - window.start > 2 * max(MAX_WINDOW, window.stride):
-                raise RequestError(f"The window {begun} does not go with position {start[1]}.")
+                raise RequestError(
+                    f"The window {begun} does not go with position {start.position}."
+                )
             self._origin = window.stop + (start.position - window.stop) % stride
 
-    def arrange(self, step: Step, places: Numbers) -> str | None:
-        """Change the places to those that bucketing puts there. Names the window left open."""
+    def arrange(self, step: Step, cursors: Numbers) -> str | None:
+        """Change the cursors to those that bucketing puts there. Names the window left open."""
         if not (window := self._window(step)):
             return None
         epoch = step.start.epoch
         order = _orders.get((self._lengths.key, epoch, window), partial(self._cut, epoch, window))
-        rows = (places[:, 0] == epoch) & (places[:, 1] < window.stop)
-        places[rows, 1] = order[places[rows, 1] - window.start]
+        rows = (cursors[:, 0] == epoch) & (cursors[:, 1] < window.stop)
+        cursors[rows, 1] = order[cursors[rows, 1] - window.start]
         is_open = step.after.epoch == epoch and step.after.position < window.stop
         return ":".join(map(str, window)) if is_open else None
 

@@ -1,29 +1,30 @@
-"""A plan bound to its data. Each batch is a pure function of the two and of its step."""
+"""The job: a plan bound to its data. Each batch is a pure function of the two and a step."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
+from typing import Any
 
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.decode import Decoder
+from shardserve.decode import Decoders
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
-from shardserve.execution.memory import BatchMemory, claim
+from shardserve.execution.memory import BatchMemory, claim, require_within_limit
 from shardserve.execution.meter import meter
-from shardserve_client.core import wire
 from shardserve_client.core.arguments import whole_number
-from shardserve_client.core.batch import DATASETS, SOURCES, BatchBuilder
+from shardserve_client.core.batch import BatchBuilder
 from shardserve_client.core.columns import Layout, offsets_of
-from shardserve_client.core.packing import ROW_SIZES, PackedBuilder
+from shardserve_client.core.packing import PackedBuilder
 from shardserve_client.core.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.core.views import joint_fingerprint
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 
-from .bucketing import Buckets
+from .batch import BatchColumns, Rows
+from .bucketing import Bucketer
 from .lengths import Lengths
 from .lookahead import with_lookahead
 from .packing import Packer
@@ -41,7 +42,7 @@ _packed_steps: Memo[Numbers] = Memo(4 << 20)
 
 
 class Job:
-    """Checks all that it can when made. `build` may be called from many threads, in any order."""
+    """A checked plan with its data. `build` may be called from many threads, in any order."""
 
     def __init__(self, data: Snapshot | Lookup, plan: Plan) -> None:
         self.plan = plan
@@ -59,21 +60,20 @@ class Job:
 
         self.specs = _specs(plan, table)
         layouts = {name: self._layouts(name, spec) for name, spec in self.specs.items()}
-        self._names = [
-            wire.tensor_names(name, number)
-            for name, columns in layouts.items()
-            for number in range(len(columns))
-        ]
+        edges = pairwise(accumulate(map(len, layouts.values()), initial=0))
+        self._spans = {name: slice(*span) for name, span in zip(layouts, edges, strict=True)}
         flat = [layout for columns in layouts.values() for layout in columns]
         self._read = table.reader(flat, plan.compact)
-        self._decoder = Decoder(self.specs, layouts, plan.seed)
+        decoders = Decoders(self.specs, layouts, plan.seed, view.key)
+        self._decoders = decoders if plan.decode else None
+        self._leaves_decoding = bool(decoders) and not plan.decode
 
-        self._buckets = self._packer = None
+        self._bucketer = self._packer = None
         if plan.bucket_by is not None:
             named = layouts.get(plan.bucket_by)
             key = (named and named[0].key) or plan.bucket_by
             lengths = Lengths(view, self._shuffle, [key], unit=plan.bucket_unit)
-            self._buckets = Buckets(lengths, self._schedule.stride, self.start, plan.window)
+            self._bucketer = Bucketer(lengths, self._schedule.stride, self.start, plan.window)
         if plan.skip and end is None:
             whole_number("The epoch after skip", self._schedule.skip(self.start, plan.skip).epoch)
         if plan.pack:
@@ -110,36 +110,24 @@ class Job:
         )
         return self._once("count", lambda: [sum(1 for _ in islice(self.steps(), plan.steps))])[0]
 
-    def build(self, step: Step) -> wire.Frame:
-        tensors, metadata, began = {}, {}, time.perf_counter()
-        if self._packer:
-            places, tensors[ROW_SIZES], rows = self._packer.places(step, self.plan.rank)
-        else:
-            places, rows = self._places(step)
-        if self._buckets and (window := self._buckets.arrange(step, places)):
-            metadata["next_window"] = window
-        metadata.update(
-            epoch=str(step.start.epoch),
-            position=str(step.start.position),
-            next_epoch=str(step.after.epoch),
-            next_position=str(step.after.position),
-            rows=str(rows),
-        )
-        with BatchMemory(len(places)):
-            claim(2 * places.nbytes)
-            tensors[wire.INDICES] = records = self._records(places)
-            if self.plan.view.mix:
-                tensors.update(self._origins(records))
-            for names, column in zip(self._names, self._read(records), strict=True):
-                wire.put_column(tensors, names, column)
-            meter.records += len(records)
+    def build(self, step: Step) -> BatchColumns:
+        """Choose the rows, fetch and read their records, and decode them."""
+        began, decoders = time.perf_counter(), self._decoders
+        rows = self._choose_rows(step)
+        with BatchMemory(count := len(rows.cursors)):
+            if decoders:
+                require_within_limit(count * decoders.row_bytes, count)
+            claim(2 * rows.cursors.nbytes)
+            records = self._records(rows.cursors)
+            columns = self._read(records)
+            meter.records += count
             meter.read_seconds += time.perf_counter() - began
-            frame = wire.Frame(metadata, tensors)
-            if self._decoder.has_work:
-                tensors[wire.PLACES] = places
-                if self.plan.decode:
-                    self._decoder.apply(frame)
-        return frame
+            stored = {name: columns[span] for name, span in self._spans.items()}
+            decoded = decoders.decode(stored, rows.cursors) if decoders else {}
+        for name in decoded:
+            del stored[name]
+        batch = BatchColumns(rows, records, stored, decoded, self._leaves_decoding)
+        return self._with_origins(batch) if self.plan.view.mix else batch
 
     def builder(self) -> BatchBuilder:
         """Makes batches of this job's frames, as the client would."""
@@ -166,22 +154,27 @@ class Job:
             return tuple(column.layout() for column in expected)
         return bind(name, spec, self.schema).layouts
 
-    def _places(self, step: Step) -> tuple[Numbers, int]:
-        """Each row's epoch and position, `[rows, 2]`, and how many rows are not padding."""
+    def _choose_rows(self, step: Step) -> Rows:
+        rows = self._packer.rows(step, self.plan.rank) if self._packer else self._share(step)
+        if self._bucketer:
+            rows.next_window = self._bucketer.arrange(step, rows.cursors)
+        return rows
+
+    def _share(self, step: Step) -> Rows:
         share, count = self._schedule.share(step, self.plan.rank), self._schedule.records
         first = step.start.position + (share.offset if share.size else 0)
         positions = np.arange(first, first + max(share.size, 1))
         if share.padding:
             positions = np.resize(positions, share.size + share.padding)
-        places = np.empty((len(positions), 2), np.int64)
-        places[:, 0], places[:, 1] = step.start.epoch, positions
+        cursors = np.empty((len(positions), 2), np.int64)
+        cursors[:, 0], cursors[:, 1] = step.start.epoch, positions
         if first + share.size > count:
-            places[:, 0] += positions // count
-            places[:, 1] %= count
-        return places, share.size
+            cursors[:, 0] += positions // count
+            cursors[:, 1] %= count
+        return Rows(step, cursors, share.size)
 
-    def _records(self, places: Numbers) -> Numbers:
-        epochs, records = places[:, 0], places[:, 1].copy()
+    def _records(self, cursors: Numbers) -> Numbers:
+        epochs, records = cursors[:, 0], cursors[:, 1].copy()
         first, last = int(epochs[0]), int(epochs[-1])
         if first == last:
             return self._view.records(records, first, self._shuffle)
@@ -192,12 +185,13 @@ class Job:
             records[start:stop] = self._view.records(records[start:stop], epoch, self._shuffle)
         return records
 
-    def _origins(self, records: Numbers) -> dict[str, Numbers]:
-        """Which source and stored dataset each record of a mix is from, and its number there."""
+    def _with_origins(self, batch: BatchColumns) -> BatchColumns:
+        """Say which source and stored dataset each record of a mix is from."""
         starts = offsets_of(np.array([snapshot.records for snapshot in self.snapshots]))
-        datasets = np.searchsorted(starts, records, "right") - 1
-        sources = np.searchsorted(self._view.table.starts, records, "right") - 1
-        return {wire.INDICES: records - starts[datasets], DATASETS: datasets, SOURCES: sources}
+        batch.datasets = np.searchsorted(starts, batch.indices, "right") - 1
+        batch.sources = np.searchsorted(self._view.table.starts, batch.indices, "right") - 1
+        batch.indices = batch.indices - starts[batch.datasets]
+        return batch
 
 
 def _find(data: Snapshot | Lookup, plan: Plan, name: str, fingerprint: str | None) -> Snapshot:
@@ -212,12 +206,10 @@ def _locate(snapshot: Snapshot, index: int) -> str:
 
 
 def _specs(plan: Plan, table: Table) -> dict[str, Spec]:
-    features = plan.features
+    features: Any = plan.features
     if isinstance(features, dict):
-        given = {name: spec_from_json(spec) for name, spec in features.items()}
-        specs = choose_specs(given, table.schema, table.preset)
-    else:
-        specs = choose_specs(features, table.schema, table.preset)
+        features = {name: spec_from_json(spec) for name, spec in features.items()}
+    specs = choose_specs(features, table.schema, table.preset)
     for name in plan.layouts.keys() - specs.keys():
         raise RequestError(f"layouts has {name!r}, which features does not.")
     return specs

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.schema import find_feature
 
 from .shuffle import Shuffle
@@ -15,7 +16,7 @@ from .views.values import Values, layout_of
 
 
 class Lengths:
-    """With `of_values`, values are counted, rather than steps or bytes."""
+    """A reader of lengths. With `of_values`, it counts values rather than steps or bytes."""
 
     def __init__(
         self,
@@ -40,6 +41,7 @@ class Lengths:
         lengths = np.empty((len(self._features), len(records)), np.int64)
         size = self._view.table.rows_at_once()
         for at in range(0, len(records), size):
+            executor.checkpoint()
             for row, column in enumerate(self._read(records[at : at + size])):
                 values = Values(self._features[row], column)
                 found = values.counts if self._of_values[row] else values.lengths()

@@ -35,7 +35,7 @@ def open_dataset(settings: Settings, name: str | None) -> Dataset:
 
 
 class _Opened:
-    """Pickles as its settings; the copy finds the same index in the cache."""
+    """An opened dataset. It pickles as its settings; the copy finds its index in the cache."""
 
     def __init__(self, settings: Settings, name: str | None) -> None:
         self.settings = settings
@@ -130,8 +130,8 @@ class LocalFrames:
 
     def _build(self, step: Step, previous: Cursor) -> tuple[list[wire.Frame], int]:
         try:
-            frame = self._job.build(step)
+            frame = self._job.build(step).to_frame()
         except UnavailableError:  # The cache went bad, and is being rebuilt.
             self._job = self._make_job()
-            frame = self._job.build(step)
+            frame = self._job.build(step).to_frame()
         return [frame], frame.nbytes

@@ -1,4 +1,4 @@
-"""Filling rows of a fixed length with several records each.
+"""Packing, which fills rows of a fixed length with several records each.
 
 Each window of the shuffled order is packed on its own, longest record first into the row that it
 fits best, and its rows are then shuffled. Steps and ranks take rows, so the rows do not depend
@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve_client.core.columns import Layout, offsets_of
 from shardserve_client.core.packing import packed_lengths
@@ -21,6 +22,7 @@ from shardserve_client.core.schedule import Cursor, Schedule, Step
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec
 
+from .batch import Rows
 from .lengths import Lengths, window_around
 from .permutation import permute
 from .shuffle import Shuffle
@@ -33,6 +35,8 @@ _windows: Memo[Ragged] = Memo(256 << 20)
 
 
 class Packer:
+    """The packed rows and steps of one stream."""
+
     def __init__(
         self,
         view: Epochs,
@@ -81,21 +85,20 @@ class Packer:
                 yield Step(cursor, size, after)
             cursor = after
 
-    def places(self, step: Step, rank: int) -> tuple[Numbers, Numbers, int]:
-        """Each record's epoch and position; the records in each row; how many are not padding."""
+    def rows(self, step: Step, rank: int) -> Rows:
         share = self._schedule.share(step, rank)
         cursor = self._advance(step.start, share.offset if share.size else 0)[1]
-        places, sizes, wanted = [], [], max(share.size, 1)
+        cursors, sizes, wanted = [], [], max(share.size, 1)
         while wanted:
             start, _, rows = self._window(cursor)
             taken = rows[cursor.position - start : cursor.position - start + wanted]
-            places.append(np.stack([np.full(len(taken.values), cursor.epoch), taken.values], 1))
+            cursors.append(np.stack([np.full(len(taken.values), cursor.epoch), taken.values], 1))
             sizes.append(taken.lengths)
             wanted -= len(taken)
             cursor = self._advance(cursor, len(taken))[1]
-        real = Ragged(np.concatenate(places), offsets_of(np.concatenate(sizes)))
+        real = Ragged(np.concatenate(cursors), offsets_of(np.concatenate(sizes)))
         filled = real[np.arange(share.size + share.padding) % len(real)]
-        return filled.values, filled.lengths, int(filled.offsets[share.size])
+        return Rows(step, filled.values, int(filled.offsets[share.size]), filled.lengths)
 
     def _advance(self, cursor: Cursor, count: int, wraps: bool = True) -> tuple[int, Cursor]:
         """Move on by `count` rows, or to the epoch's end. Says how many rows were passed."""
@@ -133,7 +136,7 @@ def best_fit(sizes: Numbers, capacity: int) -> Numbers:
     rooms: list[int] = []  # Sorted: each amount of room that some row has left.
     rows_by_room: dict[int, list[int]] = {}
     chosen, count = [], 0
-    for size in sizes[order].tolist():
+    for size in _taking_turns(sizes[order]):
         at = bisect_left(rooms, size)
         if at == len(rooms):
             row, room, count = count, capacity, count + 1
@@ -149,3 +152,9 @@ def best_fit(sizes: Numbers, capacity: int) -> Numbers:
     owners = np.empty(len(sizes), np.int64)
     owners[order] = chosen
     return owners
+
+
+def _taking_turns(numbers: Numbers) -> Iterator[int]:
+    for start in range(0, len(numbers), 4096):
+        executor.checkpoint()
+        yield from numbers[start : start + 4096].tolist()

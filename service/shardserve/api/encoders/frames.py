@@ -21,6 +21,8 @@ class Encoder(Protocol):
 
 
 class FrameEncoder:
+    """The encoder for Shardserve's own client."""
+
     media_type = wire.MEDIA_TYPE
 
     def __init__(self, job: Job, plan_id: str) -> None:
@@ -32,7 +34,7 @@ class FrameEncoder:
         }
 
     def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:
-        return self._encode(self._job.build(step), "batch", previous)
+        return self._encode(self._job.build(step).to_frame(), "batch", previous)
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[wire.Piece]:
         if error is None:

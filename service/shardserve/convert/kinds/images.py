@@ -13,7 +13,7 @@ from shardserve.formats.images import decode_image
 from shardserve_client.core.columns import Array
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Image, Raw
-from shardserve_client.specs.raw import Misfit
+from shardserve_client.specs.decoded import BadValueError
 
 from ..options import Images, parse_size
 from ..reading import Reading, Unreadable, chunked
@@ -52,7 +52,7 @@ def load(
         pixels = decode_image(memoryview(data), options.channels, "uint8", exif=False)
     except OSError as error:
         raise Unreadable(f"it cannot be read ({error.strerror})") from None
-    except Misfit as error:
+    except BadValueError as error:
         raise Unreadable(f"it {error}") from None
     made = resize(pixels.astype(options.dtype, copy=False), size, options.antialias)
     if options.store == "raw":
