@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -35,23 +35,47 @@ from shardserve_client.specs import Spec, spec_from_json
 from .config_file import read_config
 
 
-def available_cores() -> int:
-    """Those that this process may use; in a container, its quota."""
+def available_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use, by its affinity mask and its cgroups' quotas."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
+    for group in _cgroups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max" in v2, -1 in v1.
+                quota, period = (int(n) for f in names for n in (group / f).read_text().split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
 
 
-def memory_limit() -> int:
-    """The machine's memory; in a container, its limit."""
+def memory_limit(root: Path = Path("/")) -> int:
+    """The memory that this process may use: the machine's, or the least of its cgroups' limits."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for group in _cgroups(root):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                memory = min(memory, int((group / name).read_text()))
     return memory
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroups, v1 and v2, and of all their ancestors."""
+    yield root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError, ValueError):
+        groups, mounts = (
+            os.fsdecode((root / "proc/self" / name).read_bytes())
+            for name in ("cgroup", "mountinfo")
+        )
+        pattern = r"^\S+ \S+ \S+ (\S+) /(\S*) .* - (cgroup2?) \S+ (\S+)$"
+        for *paths, version, options in re.findall(pattern, mounts, re.MULTILINE):
+            # A container's mount shows only the part of the hierarchy below `top`.
+            top, folder = (re.sub(r"\\([0-7]{3})", lambda n: chr(int(n[1], 8)), p) for p in paths)
+            for _, controllers, path in (line.split(":", 2) for line in groups.splitlines()):
+                if controllers.split(",")[0] in (
+                    options.split(",") if version == "cgroup" else [""]
+                ):
+                    own = Path(path).relative_to(top) if Path(path).is_relative_to(top) else Path()
+                    yield from (root / folder / level for level in (own, *own.parents))
 
 
 class DatasetSettings(BaseModel):
@@ -95,6 +119,8 @@ class TokenSettings(BaseModel):
 
 
 class Settings(BaseSettings):
+    """The settings of a server or a command."""
+
     model_config = SettingsConfigDict(env_prefix="SHARDSERVE_", env_ignore_empty=True)
 
     paths: Annotated[list[str], NoDecode] = []

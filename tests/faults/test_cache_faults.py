@@ -29,7 +29,7 @@ import shardserve_client as ss
 from shardserve.catalog import builder, indexer
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.reader import ColumnReader
-from shardserve.inspect.statistics.repeats import find_repeats
+from shardserve.inspect.statistics.duplicates import find_repeats
 from shardserve.settings import load_settings
 from shardserve.storage.cache import Cache
 from support import Server, command, example, framed, ids, wait_until, write_file

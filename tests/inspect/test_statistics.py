@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from inspect_data import EMPTY_INTS, encoded
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.inspect import scanning
-from shardserve.inspect.statistics import compute, repeats, store
+from shardserve.inspect.statistics import compute, duplicates, store
+from shardserve.inspect.statistics.distributions import NumberSummary
 from shardserve.inspect.statistics.sketches import Counts
-from shardserve.inspect.statistics.values import Numbers
-from shardserve.pipeline.views.selection import Everything
+from shardserve.pipeline import scan
+from shardserve.pipeline.views.tables import StoredTable
 from shardserve.settings import load_settings
 from shardserve_client.errors import DataError
 from support import CORPUS, entry, example, field, needs_corpus, write_shard
@@ -37,7 +37,7 @@ def statistics_of(path, **settings):
 @pytest.fixture
 def stats_of(tmp_path, monkeypatch):
     """Reads in short runs, so that every figure has to be joined from several."""
-    monkeypatch.setattr(scanning, "_RUN_RECORDS", 7)
+    monkeypatch.setattr(scan, "_MAX_CHUNK_RECORDS", 7)
 
     def make(records):
         shard = write_shard(tmp_path / "data.tfrecord", records)
@@ -133,7 +133,7 @@ integers = st.integers(-(2**63), 2**63 - 1) | st.integers(-40, 40)
 def test_any_numbers_in_any_runs(runs):
     values = [value for run in runs for value in run]
     dtype = np.int64 if values and isinstance(values[0], int) else np.float32
-    numbers = Numbers(4096)
+    numbers = NumberSummary(4096)
     for run in runs:
         numbers.add(Counts.of_sorted(np.sort(np.array(run, dtype))))
     assert_describes(numbers.distribution(), np.array(values, dtype))
@@ -213,8 +213,8 @@ def test_duplicates_and_leaks_are_exact(tmp_path):
 
 
 def test_duplicates_of_a_huge_dataset_are_estimated(stats_of, monkeypatch):
-    monkeypatch.setattr(repeats, "_MAX_RECORDS", 1000)
-    monkeypatch.setattr(scanning, "_RUN_RECORDS", 1 << 20)
+    monkeypatch.setattr(duplicates, "_MAX_RECORDS", 1000)
+    monkeypatch.setattr(scan, "_MAX_CHUNK_RECORDS", 1 << 20)
     stats = stats_of([{"id": i % 3000} for i in range(4000)])
     assert (stats.duplicates, stats.approximate) == (
         pytest.approx(1000, 0.2),
@@ -222,17 +222,17 @@ def test_duplicates_of_a_huge_dataset_are_estimated(stats_of, monkeypatch):
     )
 
 
-def test_one_large_record_shortens_only_its_own_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(scanning, "_RUN_BYTES", 10_000)
+def test_a_large_record_shortens_only_its_own_chunk(tmp_path):
     for shard in range(2):
-        records = [{"x": bytes(50_000 if i == 500 else 4)} for i in range(1000)]
+        records = [{"x": bytes(9 << 20 if i == 500 else 4)} for i in range(1000)]
         write_shard(tmp_path / f"d/{shard}.tfrecord", records)
     with opened(tmp_path / "d") as (catalog, _):
-        snapshot = catalog.snapshot("d")
-        runs = [run.tolist() for run in scanning.Runs(snapshot).of(Everything(2000))]
-        assert [index for run in runs for index in run] == list(range(2000))
-        assert len(runs) < 50
-        assert max(sum(snapshot.reader.place(i).length for i in run[1:]) for run in runs) <= 10_000
+        chunks = scan.Scan(StoredTable(catalog.snapshot("d"))).chunks(2000, np.asarray)
+        chunks = [chunk.tolist() for chunk in chunks]
+    assert [index for chunk in chunks for index in chunk] == list(range(2000))
+    assert [500] in chunks
+    assert [1500] in chunks
+    assert len(chunks) < 500
 
 
 def test_the_cache(tmp_path, monkeypatch):

@@ -136,5 +136,5 @@ def test_a_filter_is_computed_once(snapshot):
 @pytest.mark.parametrize("density", [0.002, 0.5, 1])
 def test_a_bitmap_finds_every_set_bit(density):
     mask = np.random.default_rng(0).random(10_001) < density
-    bitmap = Filtered(Everything(len(mask)), np.packbits(mask, bitorder="little"))
+    bitmap = Filtered(Everything(len(mask)), np.array_split(mask, 7))
     assert np.array_equal(bitmap.records(np.arange(bitmap.count)), np.flatnonzero(mask))

@@ -1,38 +1,58 @@
 """The tokens of `where` expressions. The server parses them; the client finds what they name."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
+# Possessive repeats: the regex engine would otherwise keep a place to go back to for each byte.
+_NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?(?![\w.])"
+_STRING = r"""b?(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+')"""
 TOKEN = re.compile(
-    r"""(?P<number>[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))
-    |(?P<string>b?(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'))
+    rf"""\s*+(?:(?P<number>{_NUMBER})
+    |(?P<string>{_STRING})
     |(?P<symbol>[=!<>]=|[<>()\[\],]|(?:and|or|not|in)(?![\w./]))
-    |(?P<name>`(?:[^`]|``)*`|[^\W\d][\w./]*)""",
+    |(?P<name>`[^`]*+(?:``[^`]*+)*+`|[^\W\d][\w./]*+))""",
     re.VERBOSE | re.DOTALL,
 )
+_LITERAL = re.compile(f"{_NUMBER}|{_STRING}", re.DOTALL)
+_LITERALS = re.compile(rf"(?:\s*+(?:{_LITERAL.pattern})\s*+,){{1,4096}}", re.DOTALL)
+_WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|\\x[0-9a-fA-F]{2}|\\.?){1,4096}", re.DOTALL)
 _ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|[ntr0\\'\"])")
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"0": b"\0"}
 
 
 class Mentions(NamedTuple):
+    """The features and strings that an expression names."""
+
     names: set[str]
     measured: set[str]
     """The names inside `len`."""
     strings: set[str]
 
 
+@lru_cache(4)
 def mentions(expression: str) -> Mentions:
-    found, before = Mentions(set(), set(), set()), ["", ""]
-    for token in TOKEN.finditer(expression):
-        if token.lastgroup == "string":
-            found.strings.add(string_of(token[0]).decode(errors="replace"))
-        elif token.lastgroup == "name":
-            found.names.add(name_of(token[0]))
+    """Up to the first invalid token, for which the server will refuse the expression."""
+    found, before, at = Mentions(set(), set(), set()), ["", ""], 0
+    while token := TOKEN.match(expression, at):
+        texts, at = literals_at(expression, at)
+        if not texts:
+            texts, at = [token[0].lstrip()], token.end()
+        strings = (string_of(text) for text in texts if text[-1] in "'\"")
+        found.strings.update(string.decode(errors="replace") for string in strings)
+        if token.lastgroup == "name":
+            found.names.add(name_of(texts[0]))
             if before == ["len", "("]:
-                found.measured.add(name_of(token[0]))
-        if not token[0] == before[1] == "(":
-            before = [before[1], token[0]]
+                found.measured.add(name_of(texts[0]))
+        if not texts[-1] == before[1] == "(":
+            before = [before[1], texts[-1]]
     return found
+
+
+def literals_at(expression: str, at: int) -> tuple[list[str], int]:
+    """Many of the numbers and strings that come next, each with a comma; and where they end."""
+    end = found.end() if (found := _LITERALS.match(expression, at)) else at
+    return _LITERAL.findall(expression, at, end), end
 
 
 def name_of(token: str) -> str:
@@ -40,7 +60,11 @@ def name_of(token: str) -> str:
 
 
 def string_of(token: str) -> bytes:
-    return _ESCAPE.sub(_unescape, token.removeprefix("b")[1:-1].encode(errors="surrogatepass"))
+    data = token.removeprefix("b")[1:-1].encode(errors="surrogatepass")
+    if b"\\" not in data:
+        return data
+    # In pieces, since `sub` takes about 100 bytes for each match.
+    return b"".join(_ESCAPE.sub(_unescape, piece[0]) for piece in _WHOLE_ESCAPES.finditer(data))
 
 
 def _unescape(found: re.Match[bytes]) -> bytes:

@@ -15,9 +15,9 @@ from shardserve.execution.executor import executor
 from shardserve.inspect.statistics.store import StatisticsStore
 
 from . import auth, errors, metrics, redaction
-from .checksums import SealedAnswers
+from .checksums import ResponseChecksums
 from .logs import RequestLog
-from .routes import batches, datasets, health, pages, preview, records, statistics, values
+from .routes import batches, datasets, downloads, health, pages, preview, records, statistics
 from .scoping import Scoping
 from .stream import OpenStreams
 
@@ -59,12 +59,12 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=auth.MAX_REQUEST_BYTES)
     app.add_middleware(Scoping, catalog, StatisticsStore(catalog))
-    app.add_middleware(SealedAnswers)
+    app.add_middleware(ResponseChecksums)
     app.add_middleware(auth.Guard, catalog.settings)
     app.add_middleware(SecurityHeaders)
     app.add_middleware(RequestLog)
     errors.install(app)
-    data = (datasets, statistics, records, values, batches, preview)
+    data = (datasets, statistics, records, downloads, batches, preview)
     for routes in (health, metrics, auth, *data, pages):
         app.include_router(routes.router)
     return app

@@ -53,7 +53,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Refuses a request before its body is read. Only the probes and static pages are open."""
+    """The middleware that refuses a request unread. Only probes and static pages are open."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -115,7 +115,7 @@ def _cookie(request: HTTPConnection) -> str:
 
 @router.post("/session", status_code=204)
 async def sign_in(request: Request, response: Response) -> None:
-    """Trade a token for a cookie, which images and sound can carry too."""
+    """Trade a token for a cookie, which images and audio can carry too."""
     if cookie := request.state.grant.cookie:
         is_secure = "https" in (request.url.scheme, request.headers.get("X-Forwarded-Proto"))
         # Without a path, the browser takes the one that it sees, a proxy's prefix included.

@@ -1,4 +1,4 @@
-"""A checksum on each JSON answer, by which the client knows that nothing changed on the way."""
+"""A checksum on each JSON response, by which the client detects corruption in transit."""
 
 from starlette.datastructures import Headers
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
@@ -11,7 +11,9 @@ from . import errors
 _SEALED = ("application/json", errors.MEDIA_TYPE)
 
 
-class SealedAnswers:
+class ResponseChecksums:
+    """The middleware that adds the checksum header."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -1,6 +1,6 @@
 """Every error, as one kind of document: RFC 9457's, with a stable `code`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -20,6 +20,8 @@ MEDIA_TYPE = "application/problem+json"
 
 
 class Problem(BaseModel):
+    """The body of an error response."""
+
     type: str
     title: str
     status: int
@@ -41,6 +43,15 @@ def respond(error: ShardserveError, headers: Mapping[str, str] | None = None) ->
     return JSONResponse(problem, error.status, {**retry, **(headers or {})}, MEDIA_TYPE)
 
 
+def describe(faults: Sequence[Mapping[str, Any]]) -> str:
+    """The first of pydantic's errors, as a sentence."""
+    places = (".".join(map(str, fault["loc"])) or "body" for fault in faults[:10])
+    return (
+        "; ".join(f"{at:.1000}: {f['msg']:.1000}" for at, f in zip(places, faults, strict=False))
+        + "."
+    )
+
+
 def install(app: FastAPI) -> None:
     @app.exception_handler(ShardserveError)
     async def ours(request: Request, error: ShardserveError) -> JSONResponse:
@@ -48,11 +59,8 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        faults = [
-            f"{'.'.join(map(str, fault['loc'][1:] or fault['loc']))}: {fault['msg']}"
-            for fault in error.errors()[:10]
-        ]
-        return respond(RequestError(f"{'; '.join(faults)}."))
+        faults = [{**fault, "loc": fault["loc"][1:] or fault["loc"]} for fault in error.errors()]
+        return respond(RequestError(describe(faults)))
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> JSONResponse:

@@ -9,7 +9,7 @@ from typer import Option
 
 from shardserve.inspect.proto_tree import ProtoField
 from shardserve.inspect.records import Presentation, RecordInfo, choose_features, show_record
-from shardserve.inspect.selection import Choice, choose_records
+from shardserve.inspect.search import Search, choose_records
 
 from . import console, options
 from .console import short_bytes
@@ -39,7 +39,7 @@ def head(
         names = choose_features(features, snapshot.schema)
         shown = _SHOWN_FIELDS if snapshot.schema.kind == "bytes" else _SHOWN_VALUES
         how = Presentation(names, shown, whole=as_json)
-        total, indices = choose_records(snapshot, Choice(where, search), range(limit))
+        total, indices = choose_records(snapshot, Search(where, search), range(limit))
         records = [show_record(snapshot, index, how) for index in indices]
         if as_json:
             dumped = [record.model_dump() for record in records]

@@ -6,7 +6,7 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from shardserve.api.routes.models import DatasetInfo, SchemaInfo
+from shardserve.api.routes.datasets import DatasetInfo, SchemaInfo
 from shardserve.catalog import portable
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import describe_damage

@@ -22,12 +22,12 @@ def stats(
     documents = []
     with ray_cluster(ray) as cluster:
         catalog = indexed_catalog(sources, cluster)
-        digester = None
+        summarizer = None
         if cluster:
-            from shardserve.cluster.statistics import digest_runs
+            from shardserve.cluster.statistics import summarize_chunks
 
-            digester = partial(digest_runs, cluster)
-        store = StatisticsStore(catalog, digester)
+            summarizer = partial(summarize_chunks, cluster)
+        store = StatisticsStore(catalog, summarizer)
         for place, snapshot in enumerate(snapshots_of(catalog)):
             with console.progress(f"Reading {snapshot.name}") as report:
                 statistics = store.compute(store.request(snapshot), report.set_share)

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from pydantic import BaseModel, Field
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.lossless import to_json
 
 _MAX_DEPTH = 24
@@ -16,6 +17,8 @@ _VARINT, _FIXED64, _DELIMITED, _GROUP = 0, 1, 2, 3
 
 
 class ProtoField(BaseModel):
+    """A field of an unknown proto."""
+
     number: int
     type: Literal["varint", "fixed32", "fixed64", "bytes", "message"]
     value: Any = Field(None, description="A signed integer, or a bytes value.")
@@ -24,7 +27,7 @@ class ProtoField(BaseModel):
 
 
 class ProtoTree:
-    """The wire format cannot tell a message from a string, so text is taken for text."""
+    """A record's fields. The wire format cannot tell a message from a string, so text is text."""
 
     def __init__(self, record: bytes, max_fields: int, show: Callable[[bytes], Any]) -> None:
         self._room = max_fields
@@ -43,6 +46,7 @@ class ProtoTree:
             return None
         fields = []
         for field in stored:
+            executor.checkpoint()
             if not self._room:
                 self.is_cut = True
                 break

@@ -2,24 +2,31 @@
 
 import base64
 import codecs
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
 from shardserve.formats import example
+from shardserve_client.core.columns import Layout
 from shardserve_client.core.lossless import to_json
 from shardserve_client.core.schema import RECORD, Schema, ValueType, find_feature
+from shardserve_client.errors import ShardserveError
 
 from . import media
 from .proto_tree import ProtoField, ProtoTree
-from .stored import read_steps, stored_features
+from .stored import Steps, stored_features
 
 Link = Callable[[str, int, str, int, int], str]
 """Makes a URL from "value" or "thumbnail", a record's index, a feature, a step and an item."""
+
+_MANY_STEPS = 1000
 
 RECORD_EXAMPLE: dict[str, Any] = {
     "index": 17,
@@ -35,6 +42,8 @@ RECORD_EXAMPLE: dict[str, Any] = {
 
 
 class RecordPlace(BaseModel):
+    """The place where a record is stored."""
+
     index: int = Field(description="Its number in the dataset.")
     shard: str
     record: int = Field(description="Its number in the shard.")
@@ -58,6 +67,8 @@ class Cut(BaseModel):
 
 
 class RecordInfo(RecordPlace):
+    """A record, with its place and its values."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [RECORD_EXAMPLE]})
 
     features: dict[str, list[Any]] = Field(
@@ -91,22 +102,29 @@ def choose_features(given: Iterable[str] | None, schema: Schema) -> list[str] | 
 
 
 def show_record(snapshot: Snapshot, index: int, how: Presentation) -> RecordInfo:
-    info, record = RecordInfo.of(snapshot, index), snapshot.reader.record(index)
+    info = RecordInfo.of(snapshot, index)
+    executor.reserve(size := (32 if how.whole else 8) * info.size)  # As Python objects.
+    _add_features(info, snapshot, how)
+    executor.reserve(-size)
+    return info
+
+
+def _add_features(info: RecordInfo, snapshot: Snapshot, how: Presentation) -> None:
+    record = snapshot.reader.record(info.index)
     if snapshot.schema.kind == "bytes":
-        _add_feature(info, RECORD, [example.Values("bytes", [record])], False, how)
+        _add_feature(info, snapshot, RECORD, [example.Values("bytes", [record])], False, how)
         tree = ProtoTree(record, _room(how), lambda value: show_bytes(value, how))
         info.proto = tree.fields
         if tree.is_cut:
             info.cut[RECORD] = Cut(values=1)
-        return info
+        return
     stored = stored_features(record)
     for name in how.features or snapshot.schema:
         if (key := snapshot.keys[name]) in stored:
             try:
-                _add_feature(info, name, read_steps(key, stored[key]), key[1], how)
+                _add_feature(info, snapshot, name, Steps(key, stored[key]), key[1], how)
             except example.MalformedError:
                 info.malformed.append(name)
-    return info
 
 
 def show_bytes(value: bytes, how: Presentation) -> Any:
@@ -136,7 +154,12 @@ def _room(how: Presentation) -> int:
 
 
 def _add_feature(
-    info: RecordInfo, name: str, steps: Sequence[example.Values], is_list: bool, how: Presentation
+    info: RecordInfo,
+    snapshot: Snapshot,
+    name: str,
+    steps: Sequence[example.Values],
+    is_list: bool,
+    how: Presentation,
 ) -> None:
     shown: list[list[Any]] = []
     room, is_cut = _room(how), False
@@ -158,8 +181,20 @@ def _add_feature(
                     value["url"] = how.link("value", info.index, name, step, item)
                 if how.link and "width" in value:
                     value["thumbnail_url"] = how.link("thumbnail", info.index, name, step, item)
-    info.features[name] = shown if is_list else shown[0]
-    info.types[name] = next((step.type for step in steps if step.type), None)
+    type = next((step.type for step in steps if step.type), None)
     if is_cut:
-        count = sum(len(step.items) for step in steps)
+        count = _count_values(
+            snapshot, info.index, Layout(name, type or "bytes", None, True), steps
+        )
         info.cut[name] = Cut(values=count, steps=len(steps) if is_list else None)
+    info.features[name], info.types[name] = shown if is_list else shown[0], type
+
+
+def _count_values(
+    snapshot: Snapshot, index: int, layout: Layout, steps: Sequence[example.Values]
+) -> int:
+    """Many steps are counted by the column reader, unless one is invalid or of another type."""
+    if len(steps) > _MANY_STEPS:
+        with contextlib.suppress(ShardserveError):
+            return int(np.sum(snapshot.columns([layout]).read(np.array([index]))[0].counts))  # type: ignore[arg-type]
+    return sum(len(step.items) for step in steps)

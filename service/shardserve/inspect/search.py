@@ -1,28 +1,64 @@
-"""Finding text in the bytes values of a run of records."""
+"""The records that a page shows: those that match a filter, and hold a text."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.pipeline.views import Selection
+from shardserve.execution.memo import Memo
+from shardserve.pipeline.permutation import permute
+from shardserve.pipeline.views import Selection, select
+from shardserve.pipeline.views.selection import Filtered
 from shardserve_client.core.columns import Array, offsets_of
 
 from . import media
-from .scanning import Stored, scan
+from .stored import StoredColumn, scan_columns
+
+_searches: Memo[Selection] = Memo(256 << 20)
 
 
-def search(snapshot: Snapshot, among: Selection, text: str) -> Iterator[Array]:
-    """For each run of records, which hold the text in any case. Images and audio are passed by."""
+@dataclass(frozen=True)
+class Search:
+    """A filter, a text to find, and an order."""
+
+    where: str | None = None
+    search: str | None = None
+    seed: int | None = None
+    """If given, the order is that of epoch 0 of a stream with this seed."""
+
+
+def choose_records(snapshot: Snapshot, search: Search, page: range) -> tuple[int, list[int]]:
+    """How many records match, and the numbers of those at the page's positions."""
+    where, text = (search.where or "").strip(), search.search
+    selection = filtered = select(snapshot, where or [])
+    if text:
+        key = (
+            snapshot.fingerprint,
+            where,
+            text,
+            *((f.name, f.type) for f in snapshot.schema.values()),
+        )
+        selection = _searches.get(
+            key, lambda: Filtered(filtered, _matches(snapshot, filtered, text))
+        )
+    positions = np.array(range(selection.count)[page.start : page.stop], np.int64)
+    if search.seed is not None and len(positions):
+        positions = permute(positions, selection.count, search.seed, 0)
+    return selection.count, selection.records(positions).tolist()
+
+
+def _matches(snapshot: Snapshot, among: Selection, text: str) -> Iterator[Array]:
+    """For each chunk of records, which hold the text in any case. Images and audio are skipped."""
     features = [feature for feature in snapshot.schema.values() if feature.type == "bytes"]
     pattern = re.compile(b"".join(map(_any_case, text)))
 
-    def digest(columns: Sequence[Stored]) -> list[Array]:
+    def find(columns: Sequence[StoredColumn]) -> list[Array]:
         return [_rows_holding(pattern, stored) for stored in columns]
 
-    for length, found in scan(snapshot, features, digest, among):
+    for length, found in scan_columns(snapshot, features, find, among):
         matches = np.zeros(length, bool)
         for rows in found:
             matches[rows] = True
@@ -37,7 +73,7 @@ def _any_case(character: str) -> bytes:
     return b"(?:%s)" % b"|".join(map(re.escape, cases))
 
 
-def _rows_holding(pattern: re.Pattern[bytes], stored: Stored) -> Array:
+def _rows_holding(pattern: re.Pattern[bytes], stored: StoredColumn) -> Array:
     assert stored.column.sizes is not None
     data = stored.column.values.tobytes()
     lowered, offsets = data.lower(), offsets_of(stored.column.sizes).tolist()

@@ -1,40 +1,150 @@
-"""The stored values of one record."""
+"""Values as they are stored, valid or not: those of one record, or whole columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from shardserve.catalog.schema import StoredKey
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.formats import example
-from shardserve_client.core.schema import find_feature
+from shardserve.execution.executor import executor
+from shardserve.formats import example, messages
+from shardserve.pipeline.scan import Scan
+from shardserve.pipeline.views.selection import Numbers, Selection
+from shardserve.pipeline.views.tables import StoredTable
+from shardserve_client.core.columns import Array, Column, Layout, offsets_of
+from shardserve_client.core.schema import Feature, find_feature
 from shardserve_client.errors import DataError, NotFoundError, RequestError
+
+T = TypeVar("T")
+
+_FeatureList = messages.define("FeatureList", feature=(1, "bytes"))
 
 
 def stored_features(record: bytes) -> dict[StoredKey, Sequence[bytes]]:
     return {(entry.key, entry.is_list): entry.parts for entry in example.outline(record).entries}
 
 
-def read_steps(key: StoredKey, parts: Sequence[bytes]) -> list[example.Values]:
-    """A feature that is not a feature list has one step."""
-    return example.read_steps(parts) if key[1] else [example.read_feature(parts)]
+class Steps(Sequence[example.Values]):
+    """A feature's steps, each parsed when it is asked for. A plain feature has one."""
+
+    def __init__(self, key: StoredKey, parts: Sequence[bytes]) -> None:
+        self._plain = None if key[1] else example.read_feature(parts)
+        self._list = _FeatureList()
+        for part in parts if key[1] else ():
+            self._list.MergeFrom(messages.parse(_FeatureList, part))
+
+    def __len__(self) -> int:
+        return 1 if self._plain else len(self._list.feature)
+
+    def __getitem__(self, step: int) -> example.Values:  # type: ignore[override]
+        executor.checkpoint()
+        return (
+            [self._plain][step] if self._plain else example.read_feature([self._list.feature[step]])
+        )
 
 
 def bytes_value(snapshot: Snapshot, index: int, name: str, step: int, item: int) -> bytes:
     find_feature(snapshot.schema, name)
     record = snapshot.reader.record(index)
-    steps = [example.Values("bytes", [record])]
+    steps: Sequence[example.Values] = [example.Values("bytes", [record])][step : step + 1]
     if key := snapshot.keys.get(name):
         try:
             parts = stored_features(record).get(key)
-            steps = [] if parts is None else read_steps(key, parts)
+            stored = [] if parts is None else Steps(key, parts)
+            steps = [stored[step]] if step < len(stored) else []
         except example.MalformedError:
             place = snapshot.reader.place(index)
             raise DataError(f"{place}: {name!r} is not a valid Feature.", "bad_feature") from None
-    if step >= len(steps) or item >= len(steps[step].items):
+    if not steps or item >= len(steps[0].items):
         raise NotFoundError(
             f"In record {index}, {name!r} has no item {item} at step {step}.", "unknown_value"
         )
-    if steps[step].type != "bytes":
+    if steps[0].type != "bytes":
         raise RequestError(
-            f"{name!r} is {steps[step].type}, not bytes: ask for the record with whole=true."
+            f"{name!r} is {steps[0].type}, not bytes: ask for the record with whole=true."
         )
-    return bytes(steps[step].items[item])
+    return bytes(steps[0].items[item])
+
+
+class StoredColumn(NamedTuple):
+    """One feature of a chunk of records."""
+
+    column: Column
+    mistyped: int = 0
+    """Records whose values are not of the feature's usual type, and are left out."""
+
+    @property
+    def counts(self) -> Array:
+        """Values in each record; for a feature list, in each step."""
+        assert self.column.counts is not None
+        return self.column.counts
+
+    def row_ends(self) -> Array:
+        """For each record, how many values there are up to its end."""
+        offsets, steps = offsets_of(self.counts), self.column.steps
+        return offsets[1:] if steps is None else offsets[offsets_of(steps)[1:]]
+
+
+def scan_columns(
+    snapshot: Snapshot,
+    features: Sequence[Feature],
+    work: Callable[[list[StoredColumn]], T],
+    among: Selection,
+) -> Iterator[tuple[int, T]]:
+    """Each chunk's length, and what `work` makes of its columns on another thread, in order."""
+    return Scan(StoredTable(snapshot), len(features)).map(
+        lambda chunk: (len(chunk), work(read_columns(snapshot, features, chunk))),
+        among.count,
+        among.records,
+    )
+
+
+def read_columns(
+    snapshot: Snapshot, features: Sequence[Feature], indices: Numbers
+) -> list[StoredColumn]:
+    """Their columns, whatever they hold. Only a feature stored wrongly is read in Python."""
+    if not features:
+        return []
+    layouts = [Layout(f.name, f.type or "bytes", keep_steps=f.feature_list) for f in features]
+    try:
+        return [StoredColumn(column) for column in snapshot.columns(layouts).read(indices)]
+    except DataError as error:
+        if error.code != "bad_feature":
+            raise
+    if half := len(features) // 2:
+        halves = features[:half], features[half:]
+        return [stored for some in halves for stored in read_columns(snapshot, some, indices)]
+    return [_read_leniently(snapshot, features[0], indices)]
+
+
+def _read_leniently(snapshot: Snapshot, feature: Feature, indices: Numbers) -> StoredColumn:
+    key, type = snapshot.keys[feature.name], feature.type or "bytes"
+    values: list[Any] = []
+    counts: list[int] = []
+    step_counts, mistyped = [], 0
+    for index in indices.tolist():
+        executor.checkpoint()
+        try:
+            parts = stored_features(snapshot.reader.record(index)).get(key)
+            steps = [] if parts is None else list(Steps(key, parts))
+        except example.MalformedError:
+            steps = []
+        if any(len(step.items) and step.type != type for step in steps):
+            steps, mistyped = [], mistyped + 1
+        if not steps and not feature.feature_list:
+            steps = [example.NO_VALUES]
+        step_counts.append(len(steps))
+        for step in steps:
+            counts.append(len(step.items))
+            values.extend(step.items)
+    if type == "bytes":
+        sizes = np.array([len(value) for value in values], np.int64)
+        column = Column(np.frombuffer(b"".join(values), np.uint8), sizes)
+    else:
+        column = Column(np.array(values, type))
+    column = column._replace(
+        counts=np.array(counts, np.int64),
+        steps=np.array(step_counts, np.int64) if feature.feature_list else None,
+    )
+    return StoredColumn(column, mistyped)

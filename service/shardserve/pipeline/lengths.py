@@ -8,11 +8,11 @@ from shardserve.execution.executor import executor
 from shardserve_client.core.schema import find_feature
 
 from .shuffle import Shuffle
+from .views.feature_column import FeatureColumn, layout_of
 from .views.mix import Epochs
 from .views.ops import Unit
-from .views.pinning import measured_in
 from .views.selection import Numbers
-from .views.values import Values, layout_of
+from .views.tables import measured_in
 
 
 class Lengths:
@@ -43,7 +43,7 @@ class Lengths:
         for at in range(0, len(records), size):
             executor.checkpoint()
             for row, column in enumerate(self._read(records[at : at + size])):
-                values = Values(self._features[row], column)
+                values = FeatureColumn(self._features[row], column)
                 found = values.counts if self._of_values[row] else values.lengths()
                 lengths[row, at : at + size] = found
         return lengths

@@ -20,6 +20,8 @@ Positive = Annotated[int, Field(ge=1, le=MAX_INT64)]
 
 
 class ColumnLayout(Strict):
+    """A stored feature, and the shape of column to read it into."""
+
     key: str | None
     type: ValueType
     width: Positive | None = None
@@ -31,7 +33,7 @@ class ColumnLayout(Strict):
 
 
 class Order(Strict):
-    """Which records come when."""
+    """The part of a plan that decides which records come when."""
 
     batch_size: int = Field(32, ge=1, le=MAX_BATCH_SIZE)
     shuffle: bool | Literal["blocks"] = True
@@ -55,6 +57,8 @@ class Order(Strict):
 
 
 class Plan(Order):
+    """A request for a stream of batches."""
+
     version: Literal[1] = 1
     view: View
     features: dict[str, dict[str, Any]] | Annotated[list[str], Field(fail_fast=True)] | None = (
@@ -77,7 +81,7 @@ class Plan(Order):
     decode: bool = Field(
         True, description="False leaves images and audio for the reader to decode."
     )
-    allow_damage: bool = Field(False, description="Read a damaged dataset's sound records.")
+    allow_damage: bool = Field(False, description="Read a damaged dataset's valid records.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -14,11 +14,14 @@ from shardserve_client.core import wire
 
 from .. import tasks
 from ..encoders.choice import ARROW, JSON_LINES, choose_encoder
+from ..parsing import HOLD_MEMORY, BodyRoute
 from ..scoping import VisibleCatalog
 from ..stream import BatchResponse
 from .dependencies import TheCatalog
 
-router = APIRouter(prefix="/v1", tags=["batches"])
+router = APIRouter(
+    prefix="/v1", tags=["batches"], route_class=BodyRoute, dependencies=[HOLD_MEMORY]
+)
 
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
@@ -29,12 +32,16 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 class BatchQuery(Order):
+    """A plan for one dataset, as a query string."""
+
     features: list[str] | None = Field(None, description="Names, repeated or joined by commas.")
     fingerprint: str | None = None
     where: str | None = Field(None, description="Keep the records that match this expression.")
 
 
 class Count(BaseModel):
+    """A number of records or steps."""
+
     count: int
 
 
@@ -54,7 +61,8 @@ async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Coun
 
 @router.post("/batches", response_class=Response, responses=_RESPONSES)
 async def stream_plan(request: Request, catalog: TheCatalog, plan: Plan) -> Response:
-    return await _respond(request, catalog, plan, await request.body())
+    digest = await request.body()  # See `BodyRoute`. It begins with `wire.plan_id` of the body.
+    return await _respond(request, catalog, plan, digest.hex()[:16])
 
 
 @router.get("/datasets/{name}/batches", response_class=Response, responses=_RESPONSES)
@@ -73,12 +81,12 @@ async def stream_dataset(
         features=features,
         **query.model_dump(include=set(Order.model_fields)),
     )
-    return await _respond(request, catalog, plan, request.url.query.encode())
+    return await _respond(request, catalog, plan, wire.plan_id(request.url.query.encode()))
 
 
-async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, asked: bytes) -> Response:
+async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, plan_id: str) -> Response:
     request.app.state.streams.require_room()
     work = partial(Job, catalog.snapshot, plan)
     job = await tasks.run(request, work, tasks.preferred_wait(request))
-    encoder = choose_encoder(request.headers.get("Accept"), job, wire.plan_id(asked))
+    encoder = choose_encoder(request.headers.get("Accept"), job, plan_id)
     return BatchResponse(job, encoder, request.app.state.streams)

@@ -14,12 +14,17 @@ from shardserve.pipeline.views import Op, Where, select
 from shardserve_client.errors import RequestError
 
 from .. import tasks
+from ..parsing import HOLD_MEMORY, BodyRoute
 from .dependencies import TheSnapshot
 
-router = APIRouter(prefix="/v1/datasets", tags=["batches"])
+router = APIRouter(
+    prefix="/v1/datasets", tags=["batches"], route_class=BodyRoute, dependencies=[HOLD_MEMORY]
+)
 
 
 class PreviewRequest(BaseModel):
+    """The batch to preview."""
+
     model_config = ConfigDict(extra="forbid")
 
     features: dict[str, dict[str, Any]] | list[str] | None = Field(

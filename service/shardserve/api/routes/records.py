@@ -16,7 +16,7 @@ from shardserve.inspect.records import (
     choose_features,
     show_record,
 )
-from shardserve.inspect.selection import Choice, choose_records
+from shardserve.inspect.search import Search, choose_records
 from shardserve_client.core.arguments import MAX_INT64
 
 from .. import tasks
@@ -26,15 +26,19 @@ router = APIRouter(prefix="/v1/datasets/{name}/records", tags=["records"])
 
 _PAGE_BYTES = 32 << 20
 _WAIT_SECONDS = 25
-"""Less than proxies allow. A longer scan answers 503, and goes on."""
+"""Less than proxies allow. A longer scan responds with 503, and goes on."""
 
 
 class RecordPage(BaseModel):
+    """A page of records."""
+
     total: int = Field(description="The records that match, in the whole dataset.")
     records: list[RecordInfo] = Field(description="Fewer than asked for, if they are large.")
 
 
 class RecordQuery(BaseModel):
+    """What to show of a record."""
+
     model_config = ConfigDict(extra="forbid")
 
     features: list[str] | None = Field(None, description="Names, repeated or joined by commas.")
@@ -63,6 +67,8 @@ class RecordQuery(BaseModel):
 
 
 class PageQuery(RecordQuery):
+    """Which records to show, and what of each."""
+
     offset: int = Field(0, ge=0, le=MAX_INT64)
     limit: int = Field(20, ge=0, le=1000)
     where: str | None = Field(None, description="A filter.", examples=["label == 1"])
@@ -97,9 +103,9 @@ async def get_record_place(request: Request, snapshot: TheSnapshot, index: int) 
 
 
 def _page(snapshot: Snapshot, query: PageQuery, how: Presentation) -> RecordPage:
-    choice = Choice(query.where, query.search, query.seed if query.shuffle else None)
+    search = Search(query.where, query.search, query.seed if query.shuffle else None)
     page = range(query.offset, query.offset + query.limit)
-    total, indices = choose_records(snapshot, choice, page)
+    total, indices = choose_records(snapshot, search, page)
     records, size = [], 0
     for index in indices:
         executor.checkpoint()

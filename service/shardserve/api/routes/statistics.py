@@ -19,6 +19,8 @@ _GRACE_SECONDS = 15
 
 
 class StatisticsInfo(Statistics):
+    """A dataset's statistics, or how far they have come."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [

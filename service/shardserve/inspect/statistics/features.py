@@ -1,4 +1,4 @@
-"""One feature's statistics. Runs of records are digested on any thread, then added in order."""
+"""One feature's statistics. Chunks of records are summarized on any thread, then added in order."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,16 +10,18 @@ from shardserve_client.core.columns import Array, stored_values
 from shardserve_client.core.schema import Feature
 
 from .. import media
-from ..scanning import Stored
+from ..stored import StoredColumn
+from .distributions import NumberSummary, StringSummary, shortened
 from .report import FeatureStatistics, ImageStatistics
 from .sketches import Counts
-from .values import Numbers, Strings, shortened
 
 _SMALLEST_IMAGE = 24
 
 
 @dataclass
-class Digest:
+class ChunkSummary:
+    """A feature's counts in one chunk of records."""
+
     measures: dict[str, Counts] = field(default_factory=dict)
     """By the name of the distribution that each belongs to."""
     tallies: Counter[str] = field(default_factory=Counter)
@@ -32,8 +34,8 @@ class Digest:
         self.measures[name] = Counts.of_sorted(np.sort(values))
 
 
-def digest(feature: Feature, stored: Stored) -> Digest:
-    result, column = Digest(), stored.column
+def summarize(feature: Feature, stored: StoredColumn) -> ChunkSummary:
+    result, column = ChunkSummary(), stored.column
     per_record = stored.counts if column.steps is None else column.steps
     result.tallies["blank"] = blank = len(per_record) - int(np.count_nonzero(per_record))
     result.tallies["mistyped"] = stored.mistyped
@@ -46,17 +48,17 @@ def digest(feature: Feature, stored: Stored) -> Digest:
         result.measure("lengths", stored.counts)
     if column.sizes is None:
         values = column.values
-        _digest_numbers(result, values)
+        _summarize_numbers(result, values)
     else:
         values = stored_values(column, "bytes")
-        _digest_bytes(result, values.tolist(), column.sizes)
+        _summarize_bytes(result, values.tolist(), column.sizes)
     if len(values) and feature.max_length == 1 and not feature.feature_list:
         result.ends = values[0], values[-1]
         result.tallies["changes"] = int(np.count_nonzero(values[1:] != values[:-1]))
     return result
 
 
-def _digest_numbers(result: Digest, values: Array) -> None:
+def _summarize_numbers(result: ChunkSummary, values: Array) -> None:
     values = np.sort(values)
     if values.dtype.kind == "f":  # NaN sorts last.
         infinities = np.array([-np.inf, np.inf], values.dtype)
@@ -69,7 +71,7 @@ def _digest_numbers(result: Digest, values: Array) -> None:
     result.measures["numbers"] = Counts.of_sorted(values)
 
 
-def _digest_bytes(result: Digest, values: list[bytes], sizes: Array) -> None:
+def _summarize_bytes(result: ChunkSummary, values: list[bytes], sizes: Array) -> None:
     result.measure("sizes", sizes)
     large = np.flatnonzero(sizes >= _SMALLEST_IMAGE).tolist()
     result.strings = shortened(values) if large else values
@@ -85,16 +87,18 @@ def _digest_bytes(result: Digest, values: list[bytes], sizes: Array) -> None:
 
 
 class FeatureSummary:
+    """A feature's counts in all chunks so far."""
+
     def __init__(self, feature: Feature, room: int) -> None:
         self.feature = feature
-        self._measures: dict[str, Numbers] = defaultdict(lambda: Numbers(room))
+        self._measures: dict[str, NumberSummary] = defaultdict(lambda: NumberSummary(room))
         self._tallies: Counter[str] = Counter()
         self._formats: Counter[str] = Counter()
-        self._strings = Strings(room // 2)
+        self._strings = StringSummary(room // 2)
         self._last: Any = None
 
     @property
-    def values(self) -> Numbers | Strings:
+    def values(self) -> NumberSummary | StringSummary:
         return self._strings if self.feature.type == "bytes" else self._measures["numbers"]
 
     @property
@@ -102,15 +106,15 @@ class FeatureSummary:
         """How often a record's value is not the one before it, if each has one."""
         return None if self._last is None else self._tallies["changes"]
 
-    def add(self, run: Digest) -> None:
-        for name, counts in run.measures.items():
+    def add(self, chunk: ChunkSummary) -> None:
+        for name, counts in chunk.measures.items():
             self._measures[name].add(counts)
-        self._tallies.update(run.tallies)
-        self._formats.update(run.formats)
-        self._strings.add(run.strings)
-        if run.ends:
-            self._tallies["changes"] += bool(self._last is not None and self._last != run.ends[0])
-            self._last = run.ends[1]
+        self._tallies.update(chunk.tallies)
+        self._formats.update(chunk.formats)
+        self._strings.add(chunk.strings)
+        if chunk.ends:
+            self._tallies["changes"] += bool(self._last is not None and self._last != chunk.ends[0])
+            self._last = chunk.ends[1]
 
     def finish(self, records: int) -> FeatureStatistics:
         tallies, measures = self._tallies, self._measures

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .duplicates import Duplicates
 from .features import FeatureSummary
-from .repeats import Repeats
 from .report import FeatureStatistics, Finding
 
 
@@ -36,12 +36,12 @@ def feature_findings(
         yield Finding(code="sorted", feature=name, message=message)
 
 
-def repeat_findings(repeats: Repeats, records: int) -> Iterator[Finding]:
-    about = "" if repeats.is_exact else "about "
-    if repeats.duplicates:
-        message = f"Duplicates of an earlier record: {about}{_share(repeats.duplicates, records)}."
+def duplicate_findings(copies: Duplicates, records: int) -> Iterator[Finding]:
+    about = "" if copies.is_exact else "about "
+    if copies.duplicates:
+        message = f"Duplicates of an earlier record: {about}{_share(copies.duplicates, records)}."
         yield Finding(code="duplicates", message=message)
-    for name, count in repeats.shared.items():
+    for name, count in copies.shared.items():
         if count:
             message = f"The split {name!r} also holds {about}{_share(count, records)}."
             yield Finding(code="shared", message=message)

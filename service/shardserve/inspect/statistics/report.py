@@ -11,12 +11,14 @@ Number = int | float | str
 
 
 class Histogram(BaseModel):
+    """Counts of numbers, by bin."""
+
     edges: list[Number] = Field(description="A bin holds its left edge, and not its right.")
     counts: list[int]
 
 
 class Distribution(BaseModel):
-    """Of finite numbers."""
+    """The distribution of finite numbers."""
 
     min: Number
     max: Number
@@ -27,11 +29,15 @@ class Distribution(BaseModel):
 
 
 class TopValue(BaseModel):
+    """A common value."""
+
     value: Any
     count: int
 
 
 class ImageStatistics(BaseModel):
+    """The formats and sizes of a feature's images."""
+
     formats: dict[str, int] = Field(examples=[{"jpeg": 980, "png": 20}])
     unreadable: int = Field(description="Those whose header cannot be read.")
     width: Distribution | None
@@ -39,6 +45,8 @@ class ImageStatistics(BaseModel):
 
 
 class FeatureStatistics(BaseModel):
+    """The statistics of one feature."""
+
     type: ValueType | None
     missing: int = Field(description="Records without the feature.")
     empty: int = Field(description="Records that have it, with no values or no steps.")
@@ -62,6 +70,8 @@ class FeatureStatistics(BaseModel):
 
 
 class Finding(BaseModel):
+    """A warning about the data."""
+
     code: Literal[
         "mixed_types", "constant", "no_values", "not_finite", "sorted", "duplicates", "shared"
     ]
@@ -70,6 +80,8 @@ class Finding(BaseModel):
 
 
 class Statistics(BaseModel):
+    """The statistics of a dataset."""
+
     features: dict[str, FeatureStatistics] = {}
     duplicates: int | None = Field(None, description="Records that repeat another byte for byte.")
     shared: dict[str, int] = Field({}, description="By sibling split, records that it has too.")

@@ -85,7 +85,7 @@ def scramble(keys: Array) -> Array:
 
 
 class DistinctSketch:
-    """Estimates a count, to about 2%, from how closely the smallest hashes lie together."""
+    """An estimate of a distinct count, to about 2%, from the spacing of the smallest hashes."""
 
     def __init__(self) -> None:
         self._smallest: Array = np.empty(0, np.uint64)

@@ -14,7 +14,7 @@ from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.executor import executor
 from shardserve.storage.cache import Cache, CacheError
 
-from .compute import Digester, compute_statistics
+from .compute import Summarizer, compute_statistics
 from .report import Statistics
 
 FORMAT_VERSION = 2
@@ -50,9 +50,9 @@ class Datasets(Protocol):
 class StatisticsStore:
     """The statistics of a catalog. Nothing is computed unasked: that would slow the streams."""
 
-    def __init__(self, catalog: Datasets, digester: Digester | None = None) -> None:
+    def __init__(self, catalog: Datasets, summarizer: Summarizer | None = None) -> None:
         self._catalog = catalog
-        self._digester = digester
+        self._summarizer = summarizer
         self._computations: dict[tuple[str, ...], Computation] = {}
 
     def within(self, catalog: Datasets) -> Self:
@@ -83,7 +83,7 @@ class StatisticsStore:
         if not (statistics := _load(path)):
             executor.require_permit(StatisticsStore)
             snapshot, siblings = computation.snapshot, computation.siblings
-            statistics = compute_statistics(snapshot, siblings, on_progress, self._digester)
+            statistics = compute_statistics(snapshot, siblings, on_progress, self._summarizer)
             try:
                 self._save(path, statistics)
             except CacheError as error:

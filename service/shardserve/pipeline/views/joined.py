@@ -4,17 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.reshaping import merge_presets, merge_schemas
 
+from .ops import key_of
 from .selection import Numbers
-from .tables import Classes, Read, Table, key_of
+from .tables import Classes, Read, Table
 
 _LONG_ROW = 128
 
 
 class JoinedTable(Table):
+    """The table of a mix: its sources' tables, end to end."""
+
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         self.starts = offsets_of(np.array([table.records for table in tables]))
@@ -25,17 +29,24 @@ class JoinedTable(Table):
         self.snapshots = [snapshot for table in tables for snapshot in table.snapshots]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
-        readers = [table.reader(layouts, compact) for table in self._tables]
+        shared: dict[object, Read] = {}
+        for table in self._tables:
+            executor.checkpoint()
+            if (key := (table.key, *table.snapshots)) not in shared:
+                shared[key] = table.reader(layouts, compact)
+        readers = [shared[table.key, *table.snapshots] for table in self._tables]
 
         def read(records: Numbers) -> list[Column]:
             owners = np.searchsorted(self.starts, records, "right") - 1
-            parts: list[list[Column]] = [
-                readers[owner](records[owners == owner] - self.starts[owner])
-                for owner in np.unique(owners)
-            ]
+            by_owner = np.argsort(owners, kind="stable")
+            parts = []
+            for rows in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1):
+                executor.checkpoint()
+                owner = owners[rows[0]]
+                parts.append(readers[owner](records[rows] - self.starts[owner]))
             if len(parts) == 1:
                 return parts[0]
-            order = np.argsort(np.argsort(owners, kind="stable"))
+            order = np.argsort(by_owner)
             return [
                 _reorder(_concatenate(columns, layout), layout, order)
                 for layout, *columns in zip(layouts, *parts, strict=True)

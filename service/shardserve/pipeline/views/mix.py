@@ -14,13 +14,15 @@ from typing import Protocol
 
 import numpy as np
 
+from shardserve.execution.executor import executor
 from shardserve_client.errors import RequestError
 
 from ..permutation import permute
 from ..shuffle import Shuffle
 from .joined import JoinedTable
+from .ops import key_of
 from .selection import Numbers, Selection
-from .tables import Table, key_of
+from .tables import Table
 
 WINDOW = 1024
 
@@ -41,6 +43,8 @@ class Epochs(Protocol):
 
 
 class Mixture:
+    """A mix, ready to read."""
+
     def __init__(
         self, sources: Sequence[Epochs], weights: Sequence[float], length: int | None, seed: int
     ) -> None:
@@ -75,6 +79,7 @@ class Mixture:
         return counts
 
     def _plan_window(self, window: int, epoch: int, shuffle: Shuffle) -> Numbers:
+        executor.checkpoint()
         first, size = (
             epoch * self.count + window * WINDOW,
             min(WINDOW, self.count - window * WINDOW),
@@ -92,7 +97,7 @@ class Mixture:
 
 
 class FirstEpoch(Selection):
-    """A mix held still, so that a position names one record."""
+    """The first epoch of a mix, unshuffled, so that a position names one record."""
 
     may_repeat = True
 

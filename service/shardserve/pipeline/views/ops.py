@@ -1,16 +1,24 @@
 """The operations that make one view from another, as requests spell them."""
 
-from collections.abc import Iterator
+import hashlib
+from collections import Counter
+from fractions import Fraction
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WrapValidator, model_validator
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.schema import ValueType
 from shardserve_client.core.views import MAX_MIX_LENGTH, MAX_OPS
 
+from .selection import Numbers
+
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]
+IndexList = Annotated[list[Integer], Field(fail_fast=True)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Unit = Literal["bytes", "strings", "steps"]
 
@@ -19,10 +27,26 @@ MAX_ENTRIES = 1 << 16
 _MAX_MIX_DEPTH = 32
 _MAX_NESTED_OPS = 320
 """Looking up a record takes two of Python's stack frames for each op."""
+_MAX_APPLIED_OPS = 1 << 19
+"""An op on a mix is applied to each of its sources."""
+
+
+def key_of(*parts: object) -> str:
+    """A cache key, of one size however deeply keys are made of other keys."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _as_array(given: Any, validate: Any) -> Numbers:
+    return given if isinstance(given, np.ndarray) else np.array(validate(given), np.int64)
+
+
+_LIST_AS_ARRAY = GetPydanticSchema(
+    lambda _, handler: handler.generate_schema(Annotated[IndexList, WrapValidator(_as_array)])
+)
 
 
 class Strict(BaseModel):
-    """A field that an older server ignored would give wrong batches in silence."""
+    """A part of a request. Unknown fields are refused: ignored, they would give wrong batches."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -30,25 +54,40 @@ class Strict(BaseModel):
     @classmethod
     def _refuse_vast_objects(cls, given: Any) -> Any:
         """Pydantic would first word an error for each entry. Lists ask it to `fail_fast`."""
+        executor.checkpoint()
         for part in (given, *given.values()) if isinstance(given, dict) else ():
             if isinstance(part, dict) and len(part) > MAX_ENTRIES:
                 raise ValueError(f"an object may have {MAX_ENTRIES:,} entries, not {len(part):,}")
         return given
 
 
-class Where(Strict):
+class _Op(Strict):
+    """An operation. What is derived from it is cached, for all the sources of a mix to share."""
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+
+class Where(_Op):
+    """The records that match an expression."""
+
     op: Literal["where"] = "where"
     expression: str = Field(examples=["label == 1"])
 
 
-class Sample(Strict):
+class Sample(_Op):
+    """An exact fraction of the records."""
+
     op: Literal["sample"] = "sample"
     fraction: float = Field(ge=0, le=1)
     among: str | None = Field(None, description="Records that fail this expression all stay.")
     seed: Seed = 0
 
 
-class Split(Strict):
+class Split(_Op):
+    """One of several disjoint parts that cover the records."""
+
     op: Literal["split"] = "split"
     weights: list[Weight] = Field(
         min_length=1, fail_fast=True, description="The size of each part."
@@ -65,9 +104,26 @@ class Split(Strict):
             raise ValueError(f"a split may have {MAX_ENTRIES:,} parts")
         return self
 
+    @cached_property
+    def share(self) -> float:
+        return self.weights[self.part] / sum(self.weights)
 
-class Slice(Strict):
-    """As Python slices a list."""
+    @cached_property
+    def bounds(self) -> tuple[Fraction, Fraction]:
+        """Exactly where the part begins and ends, from 0 to 1."""
+        before, own, after = (
+            sum((Fraction(str(w)) * n for w, n in Counter(self.weights[part]).items()), Fraction())
+            for part in (
+                slice(self.part),
+                slice(self.part, self.part + 1),
+                slice(self.part + 1, None),
+            )
+        )
+        return before / (total := before + own + after), (before + own) / total
+
+
+class Slice(_Op):
+    """A slice of the records, as of a Python list."""
 
     op: Literal["slice"] = "slice"
     start: Integer | None = None
@@ -75,14 +131,22 @@ class Slice(Strict):
     step: Integer | None = None
 
 
-class Indices(Strict):
+class Indices(_Op):
+    """The records at listed positions."""
+
     op: Literal["indices"] = "indices"
-    indices: list[Integer] = Field(
-        fail_fast=True, description="Positions; negative ones count from the end."
+    indices: Annotated[Numbers, _LIST_AS_ARRAY] = Field(
+        description="Positions; negative ones count from the end."
     )
 
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(self.indices.data).hexdigest()
 
-class Rename(Strict):
+
+class Rename(_Op):
+    """The same records, with features renamed or dropped."""
+
     op: Literal["rename"] = "rename"
     names: dict[str, str | None] = Field(description="New names by old; null drops a feature.")
 
@@ -115,29 +179,41 @@ class View(Strict):
             raise ValueError("give either a dataset, with its fingerprint if known, or a mix")
         if self.mix and self.pins:
             raise ValueError("pins belong to a mix's sources")
-        for number, (depth, ops) in enumerate(self._paths()):
-            if number == MAX_ENTRIES or depth > _MAX_MIX_DEPTH or ops > _MAX_NESTED_OPS:
-                raise ValueError(
-                    f"a mix may have {MAX_ENTRIES:,} sources, nested {_MAX_MIX_DEPTH} deep, and "
-                    f"{_MAX_NESTED_OPS} operations on any one of them"
-                )
+        sources, depth, nested, applied = self.extent
+        if (
+            sources > MAX_ENTRIES
+            or depth > _MAX_MIX_DEPTH
+            or nested > _MAX_NESTED_OPS
+            or applied > _MAX_APPLIED_OPS
+        ):
+            raise ValueError(
+                f"a mix may have {MAX_ENTRIES:,} sources, nested {_MAX_MIX_DEPTH} deep, with "
+                f"{_MAX_NESTED_OPS} operations on any one of them and {_MAX_APPLIED_OPS:,} on all"
+            )
         return self
 
-    def _paths(self) -> Iterator[tuple[int, int]]:
-        """For each stored dataset, the mixes that it is in, and the ops that it goes through."""
+    @cached_property
+    def extent(self) -> tuple[int, int, int, int]:
+        """Stored datasets; depth of mixes; the most ops on one dataset; the ops on all of them."""
         if self.mix is None:
-            yield 0, len(self.ops)
-            return
-        for source in self.mix.sources:
-            yield from ((depth + 1, ops + len(self.ops)) for depth, ops in source.view._paths())
+            return 1, 0, len(self.ops), len(self.ops)
+        counts, depths, nested, applied = zip(
+            *(s.view.extent for s in self.mix.sources), strict=True
+        )
+        count, ops = sum(counts), len(self.ops)
+        return count, max(depths) + 1, max(nested) + ops, sum(applied) + count * ops
 
 
 class WeightedView(Strict):
+    """A source of a mix."""
+
     view: View
     weight: Weight
 
 
 class Mix(Strict):
+    """Several views, drawn from by weight."""
+
     sources: list[WeightedView] = Field(min_length=1, fail_fast=True)
     length: int | None = Field(None, ge=1, le=MAX_MIX_LENGTH, description="Records an epoch.")
     seed: Seed = 0

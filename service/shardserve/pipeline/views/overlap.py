@@ -18,7 +18,7 @@ from .tables import Table
 MAX_SCAN = 1 << 26
 """The most positions that are gone through in a view longer than its stored data."""
 
-_RUN = 1 << 18
+_CHUNK = 1 << 18
 _verdicts: Memo[np.bool_] = Memo(4 << 20)
 
 
@@ -42,28 +42,34 @@ def require_disjoint(key: str, pieces: Sequence[Piece]) -> None:
 
 
 def _overlaps(pieces: Sequence[Piece]) -> bool:
-    shards = [_shards(piece.table) for piece in pieces]
-    sizes = {name: size for listed in shards for name, size in listed}
-    if len(sizes) == sum(map(len, shards)) and not any(p.whole.may_repeat for p in pieces):
+    keys = [piece.table.key for piece in pieces]
+    tables = {piece.table.key: piece.table for piece in pieces}
+    shards = {key: _shards(table) for key, table in tables.items()}
+    sizes = {name: size for listed in shards.values() for name, size in listed}
+    is_distinct = len(sizes) == sum(len(shards[key]) for key in keys)
+    if is_distinct and not any(piece.whole.may_repeat for piece in pieces):
         return False
     if any(piece.whole.count > max(piece.table.records, MAX_SCAN) for piece in pieces):
         return True
     firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    numbering = {}
+    for key, listed in shards.items():
+        starts = offsets_of(np.array([size for _, size in listed], np.int64))
+        numbering[key] = starts, np.array([firsts[n] for n, _ in listed], np.int64) - starts[:-1]
 
     def stored(selections: Iterable[Selection]) -> Iterator[Numbers]:
-        """Runs of records, numbered through the distinct shards of all the sources."""
-        for listed, selection in zip(shards, selections, strict=True):
-            starts = offsets_of(np.array([size for _, size in listed], np.int64))
-            shifts = np.array([firsts[name] for name, _ in listed], np.int64) - starts[:-1]
-            for at in range(0, selection.count, _RUN):
+        """Chunks of records, numbered through the distinct shards of all the sources."""
+        for key, selection in zip(keys, selections, strict=True):
+            starts, shifts = numbering[key]
+            for at in range(0, selection.count, _CHUNK):
                 executor.checkpoint()
-                records = selection.records(np.arange(at, min(at + _RUN, selection.count)))
+                records = selection.records(np.arange(at, min(at + _CHUNK, selection.count)))
                 yield records + shifts[np.searchsorted(starts, records, "right") - 1]
 
     is_inside = np.zeros(sum(sizes.values()), bool)
-    for run in stored(piece.part for piece in pieces):
-        is_inside[run] = True
-    inside = sum(int(is_inside[run].sum()) for run in stored(piece.whole for piece in pieces))
+    for chunk in stored(piece.part for piece in pieces):
+        is_inside[chunk] = True
+    inside = sum(int(is_inside[chunk].sum()) for chunk in stored(piece.whole for piece in pieces))
     return inside > sum(piece.part.count for piece in pieces)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.columns import Array, Column, object_array
 from shardserve_client.core.lossless import MAX_EXACT_INTEGER
 from shardserve_client.core.schema import Feature, Schema, ValueType, find_feature
 from shardserve_client.errors import RequestError, unknown_name
 
+from .feature_column import FeatureColumn, layout_of
 from .syntax import COMPARISONS, Node, fault, parse
 from .tables import Classes
-from .values import Values, layout_of
 
 Mask = NDArray[np.bool_]
-_Columns = Mapping[str, Values]
+_Columns = Mapping[str, FeatureColumn]
 _Test = Callable[[_Columns], Mask]
 
 _SIGNS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -37,6 +38,8 @@ _USAGE = {
 
 
 class _Operand(NamedTuple):
+    """One side of a comparison."""
+
     read: Callable[[_Columns], tuple[Array, Mask | bool]]
     """Values, and which of them are not missing."""
     type: ValueType | None
@@ -45,7 +48,7 @@ class _Operand(NamedTuple):
 
 
 class Predicate:
-    """Call it with the columns of its `layouts`."""
+    """A compiled expression: a function from the columns of its `layouts` to a mask."""
 
     def __init__(self, text: str, schema: Schema, classes: Classes | None = None) -> None:
         self._text, self._schema, self._classes = text, schema, classes or {}
@@ -56,7 +59,9 @@ class Predicate:
 
     def __call__(self, columns: Sequence[Column]) -> Mask:
         pairs = zip(self._features.values(), columns, strict=True)
-        return self._test({feature.name: Values(feature, column) for feature, column in pairs})
+        return self._test(
+            {feature.name: FeatureColumn(feature, column) for feature, column in pairs}
+        )
 
     def _condition(self, node: Node) -> _Test:
         if node.kind in ("and", "or", "not"):
@@ -64,7 +69,7 @@ class Predicate:
             if node.kind == "not":
                 return lambda columns: ~tests[0](columns)
             join = operator.and_ if node.kind == "and" else operator.or_
-            return lambda columns: reduce(join, (test(columns) for test in tests))
+            return lambda columns: reduce(join, _each(tests, columns))
         if node.kind == "compare":
             return self._comparison(node) if node.value in _COMPARE else self._membership(node)
         if node.kind == "call" and node.value != "len":
@@ -146,17 +151,26 @@ class Predicate:
             raise self._fault(choices, "expected a list, such as [1, 2]")
         operand = self._operand(subject)
         items = choices.parts if choices.kind == "list" else [choices]
-        wanted = {self._constant(item, operand) for item in items}
-        numbers = np.array([] if operand.type in ("bytes", None) else list(wanted))
+        wanted = [self._constant(item, operand) for item in items]
+        ready = {"int64": int, "bytes": bytes}.get(str(operand.type))
+        wanted += (
+            value
+            if type(value) is ready
+            else self._constant(Node("literal", value, choices.at), operand)
+            for value in (choices.value if choices.kind == "list" else ())
+        )
+        strings = set(wanted) if operand.type == "bytes" else set()
         if operand.type == "int64":
-            numbers = np.array([n for n in wanted if _is_int64(n)], np.int64)
+            numbers = np.sort(np.fromiter(filter(_is_int64, wanted), np.int64))
+        else:
+            numbers = np.sort(np.array(wanted if operand.type == "float32" else [], np.float64))
 
         def test(columns: _Columns) -> Mask:
             values, present = operand.read(columns)
-            if operand.type == "bytes":
-                among = np.fromiter(map(wanted.__contains__, values), bool, len(values))
+            if len(numbers):
+                among = numbers.take(np.searchsorted(numbers, values), mode="clip") == values
             else:
-                among = np.isin(values, numbers)
+                among = np.fromiter(map(strings.__contains__, values), bool, len(values))
             result: Mask = (among != is_negated) & present
             return result
 
@@ -192,6 +206,7 @@ class Predicate:
 
     def _constant(self, node: Node, other: _Operand) -> Any:
         """A literal, as the values that it is compared with would hold it."""
+        executor.checkpoint()
         value = node.value
         if node.kind != "literal":
             raise self._fault(node, "expected a number or a quoted string")
@@ -243,12 +258,18 @@ class Predicate:
         return fault(self._text, node.at, problem)
 
 
+def _each(tests: Sequence[_Test], columns: _Columns) -> Iterator[Mask]:
+    for test in tests:
+        executor.checkpoint()
+        yield test(columns)
+
+
 def _is_whole(number: float) -> bool:
     return math.isfinite(number) and number == int(number)
 
 
 def _is_int64(number: float) -> bool:
-    return _is_whole(number) and -MAX_INT64 - 1 <= number <= MAX_INT64
+    return type(number) is int and -MAX_INT64 - 1 <= number <= MAX_INT64
 
 
 def _exact(values: Array) -> Array:

@@ -1,46 +1,70 @@
-"""From the description of a view to something that can be read."""
+"""The resolution of a view, from its description to records that can be read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
 from shardserve_client.errors import RequestError, unknown_name
 
 from .mix import Epochs, FirstEpoch, Mixture
-from .ops import Indices, Op, Rename, Sample, Slice, Split, View
+from .ops import Indices, Op, Rename, Sample, Slice, Split, View, key_of
 from .overlap import Piece, require_disjoint
+from .predicate import Predicate
 from .subset import Subset
-from .tables import StoredTable, key_of
+from .tables import StoredTable
 
 Lookup = Callable[[str, str | None], Snapshot]
 """Finds a snapshot by name and fingerprint."""
 
 _MAX_LISTED = 1 << 25
+_MAX_FEATURES = 1 << 22
+_WIDE_MIX = 256
 
 
 @dataclass(frozen=True)
-class _Blend:
+class _OpenMix:
     """A mix whose sources may still be narrowed."""
 
-    sources: Sequence["_Blend | Subset"]
+    sources: Sequence["_OpenMix | Subset"]
     weights: Sequence[float]
     length: int | None
     seed: int
 
 
 def resolve(view: View, lookup: Lookup) -> Epochs:
+    if view.extent[0] > _WIDE_MIX:  # Or it might be restarted for each source that it waits for.
+        executor.require_permit(resolve)
+    lookup = cache(lookup)
+    if _count_features(view, lookup)[1] > _MAX_FEATURES:
+        raise RequestError(
+            f"A view may have {_MAX_FEATURES:,} features in all its sources, counted again for "
+            "each rename."
+        )
     return _finish(_evaluate(view, lookup))
 
 
-def _evaluate(view: View, lookup: Lookup) -> _Blend | Subset:
-    node: _Blend | Subset
+def _count_features(view: View, lookup: Lookup) -> tuple[int, int]:
+    """Those of all stored datasets, and the same with the copies that renames make."""
+    if view.mix:
+        counts = [_count_features(source.view, lookup) for source in view.mix.sources]
+        stored, total = map(sum, zip(*counts, strict=True))
+    else:
+        stored = total = len(lookup(str(view.dataset), view.fingerprint).schema)
+    return stored, total + stored * sum(isinstance(op, Rename) for op in view.ops)
+
+
+def _evaluate(view: View, lookup: Lookup) -> _OpenMix | Subset:
+    executor.checkpoint()
+    node: _OpenMix | Subset
     if mix := view.mix:
         sources = [_evaluate(source.view, lookup) for source in mix.sources]
-        node = _Blend(sources, [source.weight for source in mix.sources], mix.length, mix.seed)
+        node = _OpenMix(sources, [source.weight for source in mix.sources], mix.length, mix.seed)
     else:
         node = Subset.whole(StoredTable(lookup(str(view.dataset), view.fingerprint), view.pins))
     for op in view.ops:
-        if isinstance(node, _Blend) and isinstance(op, Slice | Indices):
+        if isinstance(node, _OpenMix) and isinstance(op, Slice | Indices):
             mixture = _mixture(node)
             cuts = frozenset().union(*(subset.cuts for subset in _subsets(node)))
             node = Subset(mixture.table, FirstEpoch(mixture), mixture.key, cuts, is_mixed=True)
@@ -48,7 +72,7 @@ def _evaluate(view: View, lookup: Lookup) -> _Blend | Subset:
             known = {name: None for subset in _subsets(node) for name in _names(subset)}
             for old in op.names.keys() - known.keys():
                 raise RequestError(unknown_name("feature", old, known), "unknown_feature")
-        whole, node = node, _apply(node, op)
+        whole, node = node, _apply(node, op, {})
         if isinstance(op, Split):
             pairs = list(zip(_subsets(whole, True), _subsets(node, True), strict=True))
             pieces = [Piece(one.table, one.selection, part.selection) for one, part in pairs]
@@ -56,33 +80,33 @@ def _evaluate(view: View, lookup: Lookup) -> _Blend | Subset:
     return node
 
 
-def _apply(node: _Blend | Subset, op: Op) -> _Blend | Subset:
+def _apply(node: _OpenMix | Subset, op: Op, last: dict[str, Predicate]) -> _OpenMix | Subset:
     """Ops that choose by content go to each source, so that a mix keeps its weights and goes on."""
-    if isinstance(node, _Blend):
-        sources = [_apply(source, op) for source in node.sources]
+    if isinstance(node, _OpenMix):
+        sources = [_apply(source, op, last) for source in node.sources]
         length = node.length and round(node.length * _share_kept(op))
         return replace(node, sources=sources, length=length)
     if isinstance(op, Rename):  # Some of the names may be only another source's.
         known, schema = _names(node), node.table.schema
-        names = {old: new for old, new in op.names.items() if old in known}
+        names = {old: op.names[old] for old in known if old in op.names}
         # A feature that only a sibling split has come to have gives way to a new name.
         taken = (new for new in names.values() if new and new in schema and not schema[new].present)
         op = Rename(names={**dict.fromkeys(taken), **names})
-    return node.apply([op])
+    return node.apply([op], last)
 
 
-def _finish(node: _Blend | Subset) -> Epochs:
-    if isinstance(node, _Blend):
+def _finish(node: _OpenMix | Subset) -> Epochs:
+    if isinstance(node, _OpenMix):
         return _mixture(node)
     return node.listed() if node.is_mixed and node.count <= _MAX_LISTED else node
 
 
-def _mixture(blend: _Blend) -> Mixture:
-    sources = [_finish(source) for source in blend.sources]
-    return Mixture(sources, blend.weights, blend.length, blend.seed)
+def _mixture(mix: _OpenMix) -> Mixture:
+    sources = [_finish(source) for source in mix.sources]
+    return Mixture(sources, mix.weights, mix.length, mix.seed)
 
 
-def _subsets(node: _Blend | Subset, only_drawn: bool = False) -> Iterator[Subset]:
+def _subsets(node: _OpenMix | Subset, only_drawn: bool = False) -> Iterator[Subset]:
     if isinstance(node, Subset):
         yield node
         return
@@ -97,5 +121,5 @@ def _names(subset: Subset) -> dict[str, None]:
 
 def _share_kept(op: Op) -> float:
     if isinstance(op, Split):
-        return op.weights[op.part] / sum(op.weights)
+        return op.share
     return op.fraction if isinstance(op, Sample) and op.among is None else 1

@@ -1,16 +1,19 @@
 """Maps from a view's positions to records. Only an index list stores a number for each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardserve.execution.executor import executor
 from shardserve_client.core.columns import offsets_of
 
 from ..permutation import permute
 
 Numbers = NDArray[np.int64]
 
+_LOOKED_UP_AT_ONCE = 1 << 16
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _SET_BITS = np.argsort(1 - _BITS, axis=1, kind="stable")
 """For each byte, where its first, second, ... set bit is."""
@@ -31,9 +34,19 @@ class Selection:
         """The record numbers at those positions, each of which must be below `count`."""
         raise NotImplementedError
 
+    def listed(self, positions: Numbers) -> "Listed":
+        """The records at those positions, written over them. Negative ones count from the end."""
+        for at in range(0, len(positions), _LOOKED_UP_AT_ONCE):
+            executor.checkpoint()
+            chunk = positions[at : at + _LOOKED_UP_AT_ONCE]
+            chunk[:] = self.records(chunk % self.count)
+        return Listed(positions)
+
 
 @dataclass
 class Everything(Selection):
+    """All records, in stored order."""
+
     count: int
 
     def records(self, positions: Numbers) -> Numbers:
@@ -41,6 +54,8 @@ class Everything(Selection):
 
 
 class Sliced(Selection):
+    """A slice of another selection."""
+
     def __init__(self, parent: Selection, part: slice) -> None:
         self._parent, self.may_repeat = parent, parent.may_repeat
         self._range = range(parent.count)[part]
@@ -51,6 +66,8 @@ class Sliced(Selection):
 
 
 class Scrambled(Selection):
+    """A permutation of another selection."""
+
     def __init__(self, parent: Selection, seed: int, purpose: str) -> None:
         self._parent, self._seed, self._purpose = parent, seed, purpose
         self.count, self.may_repeat = parent.count, parent.may_repeat
@@ -60,6 +77,8 @@ class Scrambled(Selection):
 
 
 class Listed(Selection):
+    """A list of record numbers."""
+
     may_repeat = True
 
     def __init__(self, records: Numbers) -> None:
@@ -75,9 +94,15 @@ class Listed(Selection):
 
 
 class Filtered(Selection):
-    """A bit for each of the parent's positions, lowest first, and a running count of them."""
+    """The parent's positions where the masks, end to end, are true; kept as a bit for each."""
 
-    def __init__(self, parent: Selection, bits: NDArray[np.uint8]) -> None:
+    def __init__(self, parent: Selection, masks: Iterable[NDArray[np.bool_]]) -> None:
+        packed, rest = [], np.empty(0, bool)
+        for mask in masks:
+            joined = np.concatenate([rest, mask])
+            whole, rest = np.split(joined, [len(joined) // 8 * 8])
+            packed.append(np.packbits(whole, bitorder="little"))
+        bits = np.concatenate([*packed, np.packbits(rest, bitorder="little")])
         self._parent, self.may_repeat = parent, parent.may_repeat
         self._words = np.pad(bits, (0, -len(bits) % 8)).view("<u8")
         self._before = offsets_of(np.bitwise_count(self._words))

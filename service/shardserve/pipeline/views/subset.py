@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 from typing import Self, TypeVar
 
@@ -10,24 +9,26 @@ import numpy as np
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
-from shardserve.execution.parallel import ordered_map
+from shardserve.settings import memory_limit
 from shardserve_client.core.columns import Column, Layout
 from shardserve_client.core.schema import find_feature
 from shardserve_client.core.views import Cuts, cuts_after
 from shardserve_client.errors import RecordIndexError, RequestError
 
 from ..permutation import permute
+from ..scan import Scan
 from ..shuffle import Shuffle
-from .ops import Indices, Op, Rename, Sample, Slice, Split, Where
+from .feature_column import FeatureColumn, is_single, layout_of
+from .ops import Indices, Op, Rename, Sample, Slice, Split, Where, key_of
 from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate
-from .selection import Everything, Filtered, Listed, Numbers, Scrambled, Selection, Sliced
-from .tables import RenamedTable, Table, key_of
-from .values import Values, layout_of
+from .selection import Everything, Filtered, Numbers, Scrambled, Selection, Sliced
+from .tables import RenamedTable, Table
 
 T = TypeVar("T")
+_Predicates = dict[str, Predicate]
 
-_selections: Memo[Selection] = Memo(1 << 30)
+_selections: Memo[Selection] = Memo(min(1 << 30, memory_limit() // 8))
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,17 @@ class Subset:
         """The same records, looked up once and for all."""
 
         def look_up() -> Selection:
-            return Listed(self.selection.records(np.arange(self.count)))
+            return self.selection.listed(np.arange(self.count))
 
         return replace(self, selection=_selections.get((self.key, "listed"), look_up))
 
-    def apply(self, ops: Sequence[Op]) -> "Subset":
+    def apply(self, ops: Sequence[Op], last: _Predicates | None = None) -> "Subset":
+        """`last` carries a parsed expression of one op from a source of a mix to the next."""
         subset = self
         for op in ops:
+            executor.checkpoint()
             table, selection = subset.table, subset.selection
-            key = key_of(subset.key, op)
+            key = key_of(subset.key, op.key)
             cuts = subset.cuts
             if isinstance(op, Split) and (op.by, op.seed) in cuts:
                 raise RequestError(
@@ -81,11 +84,13 @@ class Subset:
                 start, stop = _bounds(op, selection.count)
                 selection = Sliced(Scrambled(selection, op.seed, "split"), slice(start, stop))
             else:
-                selection = _selections.get(key, partial(subset._compute, op))
+                selection = _selections.get(
+                    key, partial(subset._compute, op, {} if last is None else last)
+                )
             subset = Subset(table, selection, key, cuts, subset.is_mixed)
         return subset
 
-    def _compute(self, op: Where | Sample | Split | Indices) -> Selection:
+    def _compute(self, op: Where | Sample | Split | Indices, last: _Predicates) -> Selection:
         if isinstance(op, Indices):
             return self._list(op)
         if self.count > max(self.table.records, MAX_SCAN):
@@ -94,11 +99,9 @@ class Subset:
                 "Filter, sample or split the mix before slicing it."
             )
         if isinstance(op, Sample):
-            masks = self._sample(op)
-        else:
-            masks = self._matches(op.expression) if isinstance(op, Where) else self._groups(op)
-        bits = [np.packbits(mask, bitorder="little") for mask in masks]
-        return Filtered(self.selection, np.concatenate([np.empty(0, np.uint8), *bits]))
+            return Filtered(self.selection, self._sample(op, last))
+        masks = self._matches(op.expression, last) if isinstance(op, Where) else self._groups(op)
+        return Filtered(self.selection, masks)
 
     def _slice(self, op: Slice) -> Selection:
         if op.step == 0:
@@ -108,33 +111,39 @@ class Subset:
         return Sliced(self.selection, slice(op.start, op.stop, step))
 
     def _list(self, op: Indices) -> Selection:
-        positions, count = np.array(op.indices, np.int64), self.selection.count
+        positions, count = op.indices, self.selection.count
         for wrong in positions[(positions < -count) | (positions >= count)][:1]:
             raise RecordIndexError(f"There is no record {wrong}: the dataset has {count:,}.")
-        return Listed(self.selection.records(positions % max(count, 1)))
+        return self.selection.listed(positions.copy())
 
-    def _matches(self, expression: str) -> Iterator[Mask]:
-        predicate = Predicate(expression, self.table.schema, self.table.classes)
-        return self._scan(predicate.layouts, predicate)
+    def _matches(self, expression: str, last: _Predicates) -> Iterator[Mask]:
+        schema, classes = self.table.schema, self.table.classes
+        traits = [(layout_of(f), f.type, is_single(f), f.class_names) for f in schema.values()]
+        executor.reserve(size := min(32 * len(expression), 512 << 20))
+        if (key := key_of(traits, classes, schema._conflicts)) not in last:
+            last.clear()
+            last[key] = Predicate(expression, schema, classes)
+        yield from self._scan(last[key].layouts, last[key])
+        executor.reserve(-size)
 
     def _groups(self, op: Split) -> Iterator[Mask]:
         feature = find_feature(self.table.schema, str(op.by))
         start, stop = _bounds(op, 1 << 53)
 
         def is_in_part(columns: Sequence[Column]) -> Mask:
-            points = Values(feature, columns[0]).hashes(op.seed) >> np.uint64(11)
+            points = FeatureColumn(feature, columns[0]).hashes(op.seed) >> np.uint64(11)
             return (points >= start) & (points < stop)
 
         return self._scan([layout_of(feature)], is_in_part)
 
-    def _sample(self, op: Sample) -> Iterator[Mask]:
+    def _sample(self, op: Sample, last: _Predicates) -> Iterator[Mask]:
         """Exactly the fraction: those candidates that a permutation of them puts first."""
         count, size = self.selection.count, 1 << 16
         if op.among is None:
             total = count
             masks = (np.ones(min(size, count - at), bool) for at in range(0, count, size))
         else:
-            packed = [(np.packbits(mask), len(mask)) for mask in self._matches(op.among)]
+            packed = [(np.packbits(mask), len(mask)) for mask in self._matches(op.among, last)]
             total = sum(int(np.bitwise_count(bits).sum()) for bits, _ in packed)
             masks = (np.unpackbits(bits, count=n).view(bool) for bits, n in packed)
         seen, kept = 0, round(op.fraction * total)
@@ -147,21 +156,11 @@ class Subset:
             yield mask
 
     def _scan(self, layouts: Sequence[Layout], work: Callable[[list[Column]], T]) -> Iterator[T]:
-        """`work` on the columns of every record, a run at a time, in order."""
-        read, size = self.table.reader(layouts), self.table.rows_at_once()
-        selection = self.selection
-
-        def run(start: int) -> T:
-            positions = np.arange(start, min(start + size, selection.count))
-            return work(read(selection.records(positions)))
-
-        return ordered_map(run, range(0, selection.count, size))
+        """`work` on the columns of every record, a chunk at a time, in order."""
+        read, scan = self.table.reader(layouts), Scan(self.table, len(layouts))
+        return scan.map(lambda records: work(read(records)), self.count, self.selection.records)
 
 
 def _bounds(op: Split, size: int) -> tuple[int, int]:
     """Where the part begins and ends, of `size` in all."""
-    weights = [Fraction(str(weight)) for weight in op.weights]
-    start, stop = (
-        round(size * sum(weights[:n], Fraction()) / sum(weights)) for n in (op.part, op.part + 1)
-    )
-    return start, stop
+    return round(size * op.bounds[0]), round(size * op.bounds[1])

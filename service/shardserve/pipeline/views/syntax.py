@@ -12,12 +12,17 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardserve_client.core.expressions import TOKEN, name_of, string_of
+from shardserve.execution.executor import executor
+from shardserve_client.core.expressions import TOKEN, literals_at, name_of, string_of
 from shardserve_client.errors import RequestError
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
+_MAX_LENGTH = 50_000_000
+_MAX_LISTED = 1 << 22
+_MAX_TOKENS = 1 << 18
 _MAX_DEPTH = 40
+_SHORT_LIST = 16
 _SPACE = re.compile(r"\s*")
 _HINTS = {
     "=": "write == to compare",
@@ -29,7 +34,11 @@ _HINTS = {
 
 
 class Node(NamedTuple):
-    """`kind` is "literal", "name", "list", "call", "compare", "and", "or" or "not"."""
+    """A node of the syntax tree.
+
+    `kind` is "literal", "name", "list", "call", "compare", "and", "or" or "not". A long list keeps
+    most of its literals in `value`, as plain values.
+    """
 
     kind: str
     value: Any
@@ -43,6 +52,8 @@ def fault(text: str, at: int, problem: str, code: str = "bad_expression") -> Req
 
 
 def parse(text: str) -> Node:
+    if len(text) > _MAX_LENGTH:
+        raise fault(text, _MAX_LENGTH, f"an expression may have {_MAX_LENGTH:,} characters")
     parser = _Parser(text)
     tree = parser.condition()
     if parser.token.kind != "end":
@@ -51,9 +62,11 @@ def parse(text: str) -> Node:
 
 
 class _Parser:
+    """A recursive descent parser, with one token of lookahead."""
+
     def __init__(self, text: str) -> None:
         self._text = text
-        self._depth = 0
+        self._depth = self._tokens = self._listed = 0
         self.token = self._token_at(0)
 
     def condition(self) -> Node:
@@ -95,30 +108,39 @@ class _Parser:
 
     def _operand(self) -> Node:
         kind, text, at, _ = self.token
+        plain: list[Any] = []
         if self._accept("["):
-            return Node("list", None, at, self._items("]"))
+            return Node("list", plain, at, self._items("]", plain))
         if self._accept("("):
-            items = self._items(")")
-            return items[0] if len(items) == 1 else Node("list", None, at, items)
+            items = self._items(")", plain)
+            return items[0] if len(items) == 1 else Node("list", plain, at, items)
         if kind not in ("number", "string", "name"):
             raise self.unexpected("a feature, a number or a quoted string")
         self._advance()
-        if kind == "number":
-            is_whole = text.lstrip("+-").isdecimal() and len(text) < 40
-            return Node("literal", int(text) if is_whole else float(text), at)
-        if kind == "string":
-            return Node("literal", string_of(text), at)
+        if kind != "name":
+            return Node("literal", _value_of(text), at)
         if self._accept("("):
             return Node("call", text, at, self._items(")"))
         return Node("name", name_of(text), at)
 
-    def _items(self, closer: str) -> tuple[Node, ...]:
-        items = []
+    def _items(self, closer: str, plain: list[Any] | None = None) -> tuple[Node, ...]:
+        items: list[Node] = []
         while not self._accept(closer):
+            if plain is not None and len(items) >= _SHORT_LIST and self._take_literals(plain):
+                continue
             items.append(self.condition())
             if not self._accept(",") and self.token[:2] != ("symbol", closer):
                 raise self.unexpected(repr(closer))
         return tuple(items)
+
+    def _take_literals(self, values: list[Any]) -> bool:
+        texts, end = literals_at(self._text, self.token.at)
+        values += map(_value_of, texts)
+        self._listed += len(texts)
+        if self._listed > _MAX_LISTED:
+            raise fault(self._text, end, f"its lists may have {_MAX_LISTED:,} values in all")
+        self.token = self._token_at(end)
+        return bool(texts)
 
     def _accept(self, *symbols: str) -> str | None:
         if self.token.kind != "symbol" or self.token.value not in symbols:
@@ -131,6 +153,11 @@ class _Parser:
         self.token = self._token_at(self.token.at + len(self.token.value))
 
     def _token_at(self, at: int) -> Node:
+        executor.checkpoint()
+        self._tokens += 1
+        if self._tokens > _MAX_TOKENS:
+            problem = f"an expression may have {_MAX_TOKENS:,} tokens, besides long lists"
+            raise fault(self._text, at, f"{problem}; write x in [1, 2] for x == 1 or x == 2")
         space = _SPACE.match(self._text, at)
         at = space.end() if space else at
         if at == len(self._text):
@@ -140,3 +167,11 @@ class _Parser:
             hint = f"{character!r} has no meaning here; backticks quote a name that has it"
             raise fault(self._text, at, _HINTS.get(character, hint))
         return Node(str(found.lastgroup), found[0], at)
+
+
+def _value_of(literal: str) -> bytes | float:
+    if literal[-1] in "'\"":
+        return string_of(literal)
+    return (
+        int(literal) if literal.lstrip("+-").isdecimal() and len(literal) < 40 else float(literal)
+    )

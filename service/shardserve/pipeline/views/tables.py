@@ -1,8 +1,8 @@
 """Tables: numbered records whose columns can be read, under the names that a view gives them."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,12 +10,12 @@ import numpy as np
 from shardserve.catalog.snapshot import Snapshot
 from shardserve_client.core.columns import Column, Layout
 from shardserve_client.core.reshaping import rename_features
-from shardserve_client.core.schema import Schema
-from shardserve_client.errors import RequestError, unknown_name
+from shardserve_client.core.schema import Feature, Schema
+from shardserve_client.errors import MismatchError, RequestError, unknown_name
 from shardserve_client.specs import Spec
 
-from .ops import Pin
-from .pinning import restore
+from .feature_column import is_single
+from .ops import Pin, Unit, key_of
 from .selection import Numbers
 
 Read = Callable[[Numbers], list[Column]]
@@ -23,11 +23,6 @@ Classes = Mapping[str, Mapping[str, int]]
 """For each feature, the numbers of some classes by name."""
 
 _keys: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
-
-
-def key_of(*parts: object) -> str:
-    """Of one size, however deeply keys are made of other keys."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 class Table:
@@ -46,23 +41,28 @@ class Table:
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         raise NotImplementedError
 
-    @property
+    @cached_property
     def records(self) -> int:
         return sum(snapshot.records for snapshot in self.snapshots)
 
     def rows_at_once(self) -> int:
-        """How many records a scan should read in one call: a multiple of 8."""
+        """How many records a scan should read in one call."""
         shards = (shard for snapshot in self.snapshots for shard in snapshot.shards)
         largest = max((shard.summary.record_sizes[1] for shard in shards), default=0)
-        # Runs must fit a small cache, or the threads would evict one another's ranges.
+        return int(np.clip(self.bytes_at_once() // max(largest, 1), 1, 8192))
+
+    def bytes_at_once(self) -> int:
+        """The most that the storage lets one thread of a scan read in one call."""
+        # Chunks must fit a small cache, or the threads would evict one another's ranges.
         fetchers = filter(None, (snapshot.reader.fetcher for snapshot in self.snapshots))
-        budget = min([64 << 20, *(fetcher.bytes_at_once() for fetcher in fetchers)])
-        return 8 * int(np.clip(budget // 8 // max(largest, 1), 1, 1024))
+        return min([64 << 20, *(fetcher.bytes_at_once() for fetcher in fetchers)])
 
 
 class StoredTable(Table):
+    """The table of one snapshot."""
+
     def __init__(self, snapshot: Snapshot, pins: Mapping[str, Pin] | None = None) -> None:
-        snapshot = restore(snapshot, pins or {})
+        snapshot = _pinned(snapshot, pins or {})
         self.classes = {name: pin.classes for name, pin in (pins or {}).items() if pin.classes}
         self.schema, self.preset, self.snapshots = snapshot.schema, snapshot.preset, [snapshot]
         if snapshot not in _keys:
@@ -83,6 +83,8 @@ class StoredTable(Table):
 
 
 class RenamedTable(Table):
+    """A table with features renamed or dropped."""
+
     def __init__(self, table: Table, names: Mapping[str, str | None]) -> None:
         self._table = table
         self._old_names = {new: old for old, new in names.items() if old in table.schema}
@@ -101,3 +103,44 @@ class RenamedTable(Table):
         if layout.key not in self.schema:
             raise RequestError(unknown_name("feature", layout.key, self.schema), "unknown_feature")
         return replace(layout, key=self._old_names.get(layout.key, layout.key))
+
+
+def _pinned(snapshot: Snapshot, pins: Mapping[str, Pin]) -> Snapshot:
+    """The snapshot as the pins describe it; itself if they hold, so that filters are shared."""
+    schema, changed, keys = snapshot.schema, {}, {}
+    for name, pin in pins.items():
+        feature = schema.get(name)
+        if pin.absent and not (feature and feature.present):
+            if not feature or (feature.type, feature.feature_list) != (pin.type, pin.feature_list):
+                keys[name] = (name.encode(errors="backslashreplace"), pin.feature_list)
+                feature = _absent(name, pin)
+        elif not feature or feature.feature_list != pin.feature_list or pin.absent:
+            raise MismatchError(
+                f"In {snapshot.name!r}, {name!r} does not name the feature that it did: the "
+                "features of a sibling split have changed. Open the dataset again."
+            )
+        if (feature := measured_in(feature, pin.unit)) is not schema.get(name):
+            changed[name] = feature
+    if not changed:
+        return snapshot
+    schema = Schema(schema.kind, {**schema, **changed}.values(), schema.truncated)
+    return replace(snapshot, schema=schema, keys={**snapshot.keys, **keys})
+
+
+def measured_in(feature: Feature, unit: Unit | None) -> Feature:
+    """The feature, such that its length is in that unit."""
+    if unit in (None, "steps") or feature.feature_list or is_single(feature) == (unit == "bytes"):
+        return feature
+    return replace(feature, min_length=0, max_length=1 if unit == "bytes" else 2)
+
+
+def _absent(name: str, pin: Pin) -> Feature:
+    return Feature(
+        name=name,
+        type=pin.type,
+        feature_list=pin.feature_list,
+        present=0,
+        optional=True,
+        min_length=0,
+        max_length=0,
+    )

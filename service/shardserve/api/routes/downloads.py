@@ -33,6 +33,8 @@ def _responses(*media_types: str) -> dict[int | str, dict[str, Any]]:
 
 
 class ValueQuery(BaseModel):
+    """The place of one bytes value in a record."""
+
     model_config = ConfigDict(extra="forbid")
 
     feature: str = Field(examples=["image/encoded"])
@@ -42,6 +44,8 @@ class ValueQuery(BaseModel):
 
 
 class ThumbnailQuery(ValueQuery):
+    """An image value, and the size to show it at."""
+
     size: int = Field(256, ge=8, le=2048, description="The most pixels on a side.")
 
 

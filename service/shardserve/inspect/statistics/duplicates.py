@@ -15,11 +15,11 @@ import numpy as np
 from shardserve.catalog.index import load_index
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.framing import ENTRY_DTYPE
-from shardserve.pipeline.views.selection import Listed
+from shardserve.pipeline.scan import Scan
+from shardserve.pipeline.views.tables import StoredTable
 from shardserve_client.core.columns import Array, Layout, stored_values
 from shardserve_client.errors import UnavailableError
 
-from ..scanning import Runs
 from .sketches import Counts, scramble
 
 _MAX_RECORDS = 8_000_000
@@ -28,13 +28,17 @@ _NOTHING = Counts(np.empty(0, np.uint64), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
-class Repeats:
+class Duplicates:
+    """Counts of records that repeat another, in a dataset and by sibling split."""
+
     duplicates: int
     shared: dict[str, int]
     is_exact: bool
 
 
-def find_repeats(own: Snapshot, siblings: Sequence[Snapshot], check: Callable[[], None]) -> Repeats:
+def find_duplicates(
+    own: Snapshot, siblings: Sequence[Snapshot], check: Callable[[], None]
+) -> Duplicates:
     """`check` is called often, and may raise to stop the work."""
     family = [own, *siblings]
     stride = max(1, -(-sum(snapshot.records for snapshot in family) // _MAX_RECORDS))
@@ -50,7 +54,7 @@ def find_repeats(own: Snapshot, siblings: Sequence[Snapshot], check: Callable[[]
         is_shared = np.isin(copies.values, contents(sibling, suspects).values)
         shared[sibling.name] = min(stride * int(copies.times[is_shared].sum()), own.records)
     duplicates = min(stride * int((copies.times - 1).sum()), max(own.records - 1, 0))
-    return Repeats(duplicates, shared, stride == 1)
+    return Duplicates(duplicates, shared, stride == 1)
 
 
 def _count(pieces: Iterator[Array]) -> Counts:
@@ -94,11 +98,11 @@ def _hashes(
     if not len(suspects):
         return
     suspects = np.sort(suspects)
-    reader, runs = snapshot.columns([Layout(None, "bytes", 1)]), Runs(snapshot)
+    reader, scan = snapshot.columns([Layout(None, "bytes", 1)]), Scan(StoredTable(snapshot))
     for indices, keys in _keys(snapshot, stride, check):
         indices = indices[suspects.take(np.searchsorted(suspects, keys), mode="clip") == keys]
-        for run in runs.of(Listed(indices)):
+        for chunk in scan.chunks(len(indices), indices.take):
             check()
-            records = stored_values(reader.read(run)[0], "bytes")
+            records = stored_values(reader.read(chunk)[0], "bytes")
             digests = b"".join(hashlib.sha256(record).digest()[:8] for record in records)
             yield np.frombuffer(digests, np.uint64)

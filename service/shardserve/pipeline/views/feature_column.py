@@ -22,8 +22,8 @@ def is_single(feature: Feature) -> bool:
     return feature.max_length <= 1 and not feature.feature_list
 
 
-class Values:
-    """A column that was read in `layout_of(feature)`."""
+class FeatureColumn:
+    """A feature's column, read in `layout_of(feature)`."""
 
     def __init__(self, feature: Feature, column: Column) -> None:
         assert column.counts is not None

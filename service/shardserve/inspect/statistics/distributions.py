@@ -24,7 +24,7 @@ _DIGEST_BYTES = 16
 _MAX_SKETCH_POINTS = 4096
 
 
-class Numbers:
+class NumberSummary:
     """Finite numbers. Exact until there are more than `room` distinct ones."""
 
     def __init__(self, room: int) -> None:
@@ -120,7 +120,7 @@ def shortened(values: Iterable[bytes]) -> list[bytes]:
     ]
 
 
-class Strings:
+class StringSummary:
     """Bytes values, once shortened. Exact until there are more than `room` distinct ones."""
 
     def __init__(self, room: int) -> None:
