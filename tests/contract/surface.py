@@ -18,6 +18,7 @@ from typing import Literal, get_args, get_origin
 import typer
 
 PROMISED = Path(__file__).parent / "promised"
+_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 _PROSE = {"description", "summary", "title", "examples", "tags"}
 _PROTOCOLS = {
     f"__{name}__"
@@ -65,18 +66,76 @@ def settings():
 
 
 def errors():
-    """Each code that the source gives an error, or assigns to `code`."""
-    for node in _source_nodes():
-        given = []
-        if isinstance(node, ast.Call) and re.search("Error$|[rR]efus", ast.unparse(node.func)):
-            given = [*node.args, *(word.value for word in node.keywords if word.arg == "code")]
-            given = given[ast.unparse(node.func).endswith("Error") :]
-        elif isinstance(node, ast.Assign) and "code" in map(ast.unparse, node.targets):
-            given = [node.value]
-        for value in given:
-            for choice in (value.body, value.orelse) if isinstance(value, ast.IfExp) else [value]:
-                if isinstance(choice, ast.Constant) and re.fullmatch("[a-z_]+", str(choice.value)):
-                    yield choice.value
+    """Each code that the source gives an error, and those of the framework's own responses."""
+    yield from ("bad_request", "method_not_allowed")
+    yield from error_codes(_source_modules())
+
+
+def error_codes(modules):
+    """Every value that reaches a `code`: assigned, as a default, or as a call's argument.
+
+    An argument that is neither a literal nor another `code` is refused, so none is missed.
+    """
+    everything = [node for nodes in modules for node in nodes]
+    public = {name: at for name, at in _code_positions(everything).items() if name[0] != "_"}
+    public |= dict.fromkeys(_error_classes(everything), 1)
+    for nodes in modules:
+        positions = public | _code_positions(nodes)
+        for value in (value for node in nodes for value in _given_codes(node, positions)):
+            for branch in _branches(value):
+                if not isinstance(branch, ast.Constant):
+                    text = ast.unparse(branch)
+                    assert re.search(r"\bcode\b", text), (
+                        f"Write the error code {text} as a literal."
+                    )
+                elif isinstance(branch.value, str):
+                    yield branch.value
+
+
+def _code_positions(nodes):
+    """For each function that takes a `code`, which argument that is."""
+    positions = {}
+    for node in nodes:
+        if isinstance(node, _FUNCTIONS) and node.name != "__init__":
+            named = [a.arg for a in (*node.args.args, *node.args.kwonlyargs) if a.arg != "self"]
+            if "code" in named:
+                positions[node.name] = named.index("code")
+    return positions
+
+
+def _given_codes(node, positions):
+    if isinstance(node, _FUNCTIONS):
+        defaults = [
+            *zip(node.args.args[::-1], node.args.defaults[::-1], strict=False),
+            *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
+        ]
+        yield from (value for name, value in defaults if value and name.arg == "code")
+    elif isinstance(node, ast.Call) and (at := positions.get(_last_name(node.func))) is not None:
+        yield from node.args[at : at + 1]
+        yield from (word.value for word in node.keywords if word.arg == "code")
+    elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        if "code" in map(_last_name, targets):  # Not every `code` is an error's.
+            yield from (v for v in _branches(node.value) if isinstance(v, ast.Constant))
+
+
+def _error_classes(nodes):
+    names, classes = {"ShardserveError"}, [n for n in nodes if isinstance(n, ast.ClassDef)]
+    while heirs := {c.name for c in classes if names & set(map(_last_name, c.bases))} - names:
+        names |= heirs
+    return names
+
+
+def _last_name(node):
+    return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def _branches(node):
+    if isinstance(node, ast.IfExp):
+        return _branches(node.body) + _branches(node.orelse)
+    if isinstance(node, ast.BoolOp):
+        return [branch for value in node.values for branch in _branches(value)]
+    return [node]
 
 
 def metrics():
@@ -200,12 +259,15 @@ def _schema(name, schema):
     yield f"{name} {json.dumps(schema, sort_keys=True)}".replace("#/components/schemas/", "")
 
 
-@functools.cache
 def _source_nodes():
+    return (node for nodes in _source_modules() for node in nodes)
+
+
+@functools.cache
+def _source_modules():
     packages = map(import_module, ("shardserve", "shardserve_client"))
     paths = [path for p in packages for path in Path(p.__file__).parent.rglob("*.py")]
-    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
-    return [node for node in nodes if isinstance(node, ast.Call | ast.Assign | ast.Constant)]
+    return [list(ast.walk(ast.parse(path.read_text()))) for path in paths]
 
 
 def promised(surface):

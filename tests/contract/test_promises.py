@@ -1,5 +1,7 @@
 """Nothing that a release offered is taken away, and nothing is offered by accident."""
 
+import ast
+
 import pytest
 import surface
 
@@ -25,3 +27,28 @@ def test_no_released_fact_has_left_the_promised_lists():
     for path in released:
         promised = (surface.PROMISED / path.name).read_text().splitlines()
         assert not set(path.read_text().splitlines()) - set(promised), path
+
+
+def codes_in(source):
+    source += "\nclass Base(ShardserveError): ...\nclass Late(Base): ..."
+    return set(surface.error_codes([list(ast.walk(ast.parse(source)))]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Late('message', 'found')",
+        "errors.Base('message', code='found' if x else error.code)",
+        "class Own(Late):\n    code: str = 'found'",
+        "error.code = 'found'",
+        "def fault(text, code='found'): return Late(text, code)",
+        "def refuse(status, text, code): ...\nrefuse(400, 'message', 'found')",
+    ],
+)
+def test_each_way_of_giving_a_code_is_seen(source):
+    assert codes_in(source) == {"found"}
+
+
+def test_a_computed_code_is_refused():
+    with pytest.raises(AssertionError, match="as a literal"):
+        codes_in("Late('message', f'bad_{noun}')")

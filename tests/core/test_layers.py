@@ -1,11 +1,13 @@
-"""Imports point one way, wherever in a file they are and however they are spelled."""
+"""The structure of the source: imports point one way, and everything says what it is."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 
 import pytest
 
 import shardserve
+import shardserve_client
 from support import ROOT
 
 LAYERS = [
@@ -46,6 +48,37 @@ def modules_of(folder):
         yield path, ".".join(parts[:-1]), parts[1]
 
 
+def product():
+    """Each module of both packages, by name: its source, and the package that it is in."""
+    return {
+        f"{package}.{path.stem}".removesuffix(".__init__"): (path.read_text(), package)
+        for folder in ("service", "client")
+        for path, package, _ in modules_of(folder)
+    }
+
+
+def cycles(modules):
+    """Enough cycles that none is left once an import of each is removed."""
+
+    def module_of(name):
+        prefixes = (".".join(name[:end]) for end in range(len(name), 0, -1))
+        return next((prefix for prefix in prefixes if prefix in modules), None)
+
+    graph = {
+        name: set(map(module_of, imports_in(*module))) - {None, name}
+        for name, module in modules.items()
+    }
+    found = []
+    while True:
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+            return found
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+            graph[cycle[0]].remove(cycle[1])
+            found.append(" -> ".join(cycle))
+
+
 def test_imports_point_one_way():
     modules = list(modules_of("service"))
     assert {layer for _, _, layer in modules} == set(LAYERS)
@@ -75,3 +108,36 @@ def test_the_client_never_imports_the_service():
 )
 def test_each_way_of_importing_upwards_is_seen(source):
     assert forbidden(source, "shardserve.catalog", "catalog")
+
+
+def test_no_modules_import_each_other():
+    assert not (found := cycles(product())), "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["import p.a", "if TYPE_CHECKING:\n    from .a import A", "def f():\n    from . import a"],
+)
+def test_each_way_of_closing_a_cycle_is_seen(source):
+    assert cycles({"p.a": ("from .b import B", "p"), "p.b": (source, "p")})
+
+
+def test_the_service_imports_only_the_clients_core_and_public_names():
+    allowed = {"core", "specs", "errors", "__version__", *shardserve_client.__all__}
+    others = [
+        f"{path.relative_to(ROOT)}: {'.'.join(name)}"
+        for path, package, _ in modules_of("service")
+        for name in imports_in(path.read_text(), package)
+        if name[0] == "shardserve_client" and not allowed.intersection(name[1:2])
+    ]
+    assert not others, "\n".join(others)
+
+
+def test_every_module_and_class_has_a_docstring():
+    bare = [
+        f"{name} {getattr(node, 'name', '')}"
+        for name, (source, _) in product().items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert not bare, "\n".join(bare)

@@ -20,6 +20,7 @@ from .console import counted, say
 
 if TYPE_CHECKING:
     from shardserve.cluster.tasks import Cluster
+
 _SHOWN = 10
 
 
