@@ -1,11 +1,14 @@
-"""Time Shardserve's client on one standard dataset, as tfdata_peer.py times tf.data."""
+"""Shardserve's side of the standard workloads, timed as tfdata_peer.py times tf.data."""
 
 import argparse
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import shardserve_client as ss
+from harness import Options, ProcessTree, dataset_of, measure, serving, warm
 
 LABELLED = {"id": ss.Fixed(), "label": ss.Fixed()}
 CLICKS = {**LABELLED, "dense": ss.Fixed(215), "cat": ss.Fixed(50)}
@@ -14,49 +17,93 @@ WIDE = {
     **{f"int_{i}": ss.Fixed(default=0) for i in range(13)},
     **{f"cat_{i}": ss.Fixed(default=b"") for i in range(26)},
 }
+CIFAR_RECIPE = ss.Image(fit="random_crop", padding=4, flip=True, stored_shape=(32, 32, 3))
+IMAGENET = {"scale": 1 / 255, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGENET_RECIPE = ss.Image(224, fit="random_resized_crop", flip=True, **IMAGENET)
 
 # The peer's batch sizes, and its features in the same shapes and types.
 WORKLOADS: dict[str, tuple[int, dict[str, ss.Spec]]] = {
     "clicks": (1000, CLICKS),
     "clicks_gzip": (1000, CLICKS),
-    "tokens": (256, {**LABELLED, "input_ids": ss.Padded()}),
     "wide": (1000, WIDE),
     "cifar": (256, {**LABELLED, "image": ss.Raw("uint8", (32, 32, 3))}),
+    "tokens": (256, {**LABELLED, "input_ids": ss.Padded()}),
+    "cifar_train": (256, {**LABELLED, "image": CIFAR_RECIPE}),
+    "jpeg": (64, {**LABELLED, "image/encoded": ss.Image(224)}),
+    "jpeg_train": (64, {**LABELLED, "image/encoded": IMAGENET_RECIPE}),
+    "video": (8, {**LABELLED, "video_frames": ss.Video(112)}),
 }
+DECODED = ("jpeg", "jpeg_train", "video")
+"""Their first epoch fills the decode cache, so it is timed apart from later ones."""
+WARM_UP_SECONDS = 1.5
+
+Reading = dict[str, float]
 
 
-def records_per_second(batches: Iterator[ss.Batch], seconds: float) -> float:
+def read_for(batches: Iterator[ss.Batch], seconds: float) -> int:
+    """The number of records that arrive in that time."""
+    count, end = 0, time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        count += len(next(batches)["id"])
+    return count
+
+
+def warm_up(batches: Iterator[ss.Batch]) -> None:
     next(batches)
-    for span in (1.5, seconds):  # The first span warms up.
-        count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < span:
-            count += len(next(batches)["id"])
-    return count / elapsed
+    read_for(batches, WARM_UP_SECONDS)
 
 
-def bytes_per_record(dataset: ss.Dataset, batch_size: int, features: dict[str, ss.Spec]) -> float:
-    """On the wire, over an epoch."""
-    stream = dataset.batches(batch_size, features)
-    records = sum(len(batch["id"]) for batch in stream)
-    return stream.stats.bytes / records
+def timed(server: ProcessTree, read: Callable[[], int]) -> Reading:
+    """The rate of what `read` counts, and each side's CPU seconds for a million."""
+    server_cpu, client_cpu, began = server.cpu_seconds(), time.process_time(), time.perf_counter()
+    count = read()
+    return {
+        "rate": count / (time.perf_counter() - began),
+        "client_cpu": (time.process_time() - client_cpu) / count * 1e6,
+        "server_cpu": (server.cpu_seconds() - server_cpu) / count * 1e6,
+    }
+
+
+def read_workload(url: str, server: ProcessTree, name: str, seconds: float) -> dict[str, Reading]:
+    """A first epoch is timed whole, from its request to its last batch."""
+    readings = {}
+    with ss.Client(url) as client:
+        dataset = client.dataset(dataset_of(name))
+        if name in DECODED:
+            readings["first"] = timed(
+                server, lambda: sum(len(batch["id"]) for batch in dataset.batches(*WORKLOADS[name]))
+            )
+        with dataset.batches(*WORKLOADS[name], epoch=1, epochs=None) as stream:
+            warm_up(stream)
+            readings["later"] = timed(server, lambda: read_for(stream, seconds))
+    return readings
+
+
+def time_shardserve(name: str, options: Options, checkout: Path | None = None) -> dict[str, Any]:
+    """One round, with a new server and a new client."""
+    warm(options.folder(name))
+    with serving(options.folder(name), checkout=checkout) as server:
+        server.wait_until_idle()
+        arguments = (server.url, server.process.pid, name, "--seconds", options.seconds)
+        found = measure("read_shardserve.py", *arguments, checkout=checkout)
+    if checkout and not Path(found["client"]).is_relative_to(checkout):
+        raise SystemExit(f"The client came from {found['client']}, not from {checkout}.")
+    return {**found["readings"], "memory": server.peak_memory}
+
+
+def epochs_of(name: str) -> dict[str, str]:
+    """A workload's rows in a table: the label of each, by its key in `time_shardserve`."""
+    if name in DECODED:
+        return {"first": f"{name}, first epoch", "later": f"{name}, later"}
+    return {"later": name}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
+    parser.add_argument("server_pid", type=int)
     parser.add_argument("name", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=5)
     args = parser.parse_args()
-    with ss.Client(args.url) as client:
-        dataset = client.dataset(args.name)
-        stream = dataset.batches(*WORKLOADS[args.name], epochs=None)
-        with stream:
-            rate = records_per_second(stream, args.seconds)
-        print(
-            json.dumps(
-                {
-                    "records_per_s": rate,
-                    "bytes_per_s": rate * bytes_per_record(dataset, *WORKLOADS[args.name]),
-                }
-            )
-        )
+    readings = read_workload(args.url, ProcessTree(args.server_pid), args.name, args.seconds)
+    print(json.dumps({"readings": readings, "client": ss.__file__}))

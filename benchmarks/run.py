@@ -2,22 +2,17 @@
 
 import argparse
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
 
+import network
 from harness import HERE, Options
+from throughput import PEERS
 
 USUAL_SUITES = (
-    "throughput", "indexing", "images", "training", "writing", "inspection", "cold", "concurrency"
+    "throughput", "indexing", "training", "writing", "inspection", "cold", "concurrency"
 )  # fmt: skip
-LONG_SUITES = ("first_epoch", "scale", "soak")
-SUITES = USUAL_SUITES + LONG_SUITES
-
-
-def has_dali() -> bool:
-    return all(map(importlib.util.find_spec, ["nvidia", "nvidia.dali"]))
-
+OTHER_SUITES = ("against", "scale", "soak")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -25,21 +20,34 @@ if __name__ == "__main__":
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"of {', '.join(USUAL_SUITES)}; and, only if named, {' and '.join(LONG_SUITES)}",
+        help=f"of {', '.join(USUAL_SUITES)}; and, only if named, {', '.join(OTHER_SUITES)}",
     )
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
     parser.add_argument("--data", type=Path, default=HERE / "data", help="written if absent")
     parser.add_argument("--seconds", type=float, default=5, help="of each timed span")
     parser.add_argument("--rounds", type=int, default=1, help="whose median is shown")
     parser.add_argument(
-        "--dali-python",
-        default=sys.executable if has_dali() else None,
-        help="an interpreter that has DALI, which is left out if there is none",
+        "--peers", nargs="*", choices=PEERS, default=["service"], help="service, unless named"
     )
+    parser.add_argument("--dali-python", default=sys.executable, help="an interpreter with DALI")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for the against suite")
     args = parser.parse_args()
-    for unknown in set(args.suites) - set(SUITES):
+    suites = args.suites or USUAL_SUITES
+    for unknown in set(suites) - {*USUAL_SUITES, *OTHER_SUITES}:
         parser.error(f"there is no suite {unknown!r}")
+    if "against" in suites and not (args.against and (args.against / "service").is_dir()):
+        parser.error("the against suite needs --against, with a checkout of Shardserve")
+    if "service" in args.peers and "throughput" in suites:
+        network.isolate()
     args.data.mkdir(parents=True, exist_ok=True)
-    options = Options(args.data.resolve(), args.seconds, args.rounds, args.only, args.dali_python)
-    for suite in args.suites or USUAL_SUITES:
+    options = Options(
+        data=args.data.resolve(),
+        seconds=args.seconds,
+        rounds=args.rounds,
+        only=args.only,
+        peers=args.peers,
+        dali_python=args.dali_python,
+        against=args.against and args.against.resolve(),
+    )
+    for suite in suites:
         importlib.import_module(suite).run(options)

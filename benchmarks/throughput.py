@@ -1,49 +1,60 @@
-"""Records a second over HTTP, beside tf.data and DALI."""
+"""Records a second over HTTP with default settings, with the peers timed straight after."""
 
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import Any
 
-from harness import Options, measure, print_table, serving
+from harness import Options, measure, print_table, ratio
+from read_shardserve import WORKLOADS, epochs_of, time_shardserve
 
-WORKLOADS = ("clicks", "clicks_gzip", "tokens", "wide", "cifar")
-DALI_WORKLOADS = ("clicks", "cifar")
-PEERS = ("tf.data service", "tf.data", "DALI")
-
-
-def peer_rates(name: str, options: Options, with_dali: bool) -> dict[str, float]:
-    arguments = (options.data, name, "--seconds", options.seconds)
-    results = [
-        measure("tfdata_peer.py", *arguments, "--service"),
-        measure("tfdata_peer.py", *arguments),
-    ]
-    if with_dali and options.dali_python:
-        results.append(measure("dali_peer.py", *arguments, python=options.dali_python))
-    return {result["peer"]: result["records_per_s"] for result in results}
+# name: (heading, script and flags, workloads)
+PEERS = {
+    "service": ("tf.data service", ("tfdata_peer.py", "--service"), tuple(WORKLOADS)),
+    "tfdata": ("tf.data in process", ("tfdata_peer.py",), tuple(WORKLOADS)),
+    "dali": ("DALI", ("dali_peer.py",), ("clicks", "cifar", "jpeg")),
+}
 
 
-def compare(name: str, options: Options) -> list[str]:
-    rates, memory = defaultdict(list), 0
-    for _ in range(options.rounds):
-        with serving(options.data / name) as server:
-            ours = measure("read_shardserve.py", server.url, name, "--seconds", options.seconds)
-        memory = max(memory, server.peak_memory)
-        rates["Shardserve"].append(ours["records_per_s"])
-        socket = measure("bare_socket.py", options.seconds)
-        rates["wire"].append(ours["bytes_per_s"])
-        rates["socket"].append(socket["bytes_per_s"])
-        for peer, rate in peer_rates(name, options, name in DALI_WORKLOADS).items():
-            rates[peer].append(rate)
-    rate = median(rates["Shardserve"])
-    peers = [median(rates[peer]) if rates[peer] else None for peer in PEERS]
-    cells = [f"{peer:,.0f} (**{rate / peer:.1f}x**)" if peer else "" for peer in peers]
-    wire, socket = median(rates["wire"]), median(rates["socket"])
-    share = f"{wire / 1e9:.2f} of {socket / 1e9:.1f} GB/s (**{wire / socket:.0%}**)"
-    return [name, f"{rate:,.0f}", *cells, share, f"{memory / 1e6:.0f} MB"]
+def time_peer(peer: str, name: str, options: Options, *flags: str) -> dict[str, Any]:
+    script, *own_flags = PEERS[peer][1]
+    arguments = (options.data, name, "--seconds", options.seconds, *own_flags, *flags)
+    python = {"python": options.dali_python} if peer == "dali" else {}
+    return measure(script, *arguments, **python)
+
+
+def compare(name: str, options: Options, peer_flags: Sequence[str]) -> Iterator[list[str]]:
+    peers = [peer for peer in options.peers if name in PEERS[peer][2]]
+    rounds = options.repeat(
+        name,
+        lambda: {
+            "shardserve": time_shardserve(name, options),
+            **{peer: time_peer(peer, name, options, *peer_flags) for peer in peers},
+        },
+    )
+    theirs = {peer: [r[peer]["records_per_s"] for r in rounds] for peer in peers}
+    for epoch, label in epochs_of(name).items():
+        ours, *cpu = (
+            [r["shardserve"][epoch][key] for r in rounds]
+            for key in ("rate", "server_cpu", "client_cpu")
+        )
+        cells = {peer: f"{median(r):,.0f}: {ratio(ours, r)}" for peer, r in theirs.items()}
+        yield [
+            label,
+            f"{median(ours):,.0f}",
+            *(cells.get(peer, "") for peer in options.peers),
+            *(f"{median(seconds):,.2f}" for seconds in cpu),
+            f"{max(r['shardserve']['memory'] for r in rounds) / 1e6:.0f} MB",
+        ]
+
+
+def report(title: str, names: list[str], options: Options, peer_flags: Sequence[str] = ()) -> None:
+    peers = (PEERS[peer][0] for peer in options.peers)
+    print_table(
+        f"{title}; the median ratio to each peer, and its range; CPU seconds for a million",
+        ("Workload", "Shardserve", *peers, "Server CPU", "Client CPU", "Largest process"),
+        (row for name in names for row in compare(name, options, peer_flags)),
+    )
 
 
 def run(options: Options) -> None:
-    print_table(
-        "Records a second, and Shardserve's ratio to each peer",
-        ("Workload", "Shardserve", *PEERS, "Share of a bare socket", "Server memory"),
-        (compare(name, options) for name in options.choose(WORKLOADS)),
-    )
+    report("Records a second", options.choose(WORKLOADS), options)

@@ -9,7 +9,7 @@ import numpy as np
 
 import shardserve_client as ss
 from harness import Options, print_table, serving
-from read_shardserve import WORKLOADS, records_per_second
+from read_shardserve import WORKLOADS, read_for, warm_up
 
 RATED = ("clicks", "tokens", "wide", "cifar")
 PADDED = {"input_ids": ss.Padded()}
@@ -22,6 +22,12 @@ def first_batch_ms(dataset: ss.Dataset, name: str, share: float) -> float:
         began = time.perf_counter()
         next(stream)
         return (time.perf_counter() - began) * 1e3
+
+
+def records_per_second(batches: Iterator[ss.Batch], seconds: float) -> float:
+    warm_up(batches)
+    began = time.perf_counter()
+    return read_for(batches, seconds) / (time.perf_counter() - began)
 
 
 def rates(dataset: ss.Dataset, name: str, options: Options) -> list[float]:

@@ -1,0 +1,37 @@
+"""A network namespace with only loopback: tf.data service listens on every address it has."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_OUTER = "BENCHMARK_OUTER_NETWORK"
+
+
+def _namespace() -> str:
+    return str(Path("/proc/self/ns/net").readlink())
+
+
+def is_isolated() -> bool:
+    return _OUTER in os.environ and os.environ[_OUTER] != _namespace()
+
+
+def configure(*command: str) -> None:
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SystemExit(
+            f"{error}\ntf.data service and the slow link need a network namespace of their own: "
+            "Linux, unshare, iproute2, and root or unprivileged user namespaces. "
+            "Without them, leave out slow_link and name other --peers than service."
+        ) from None
+
+
+def isolate() -> None:
+    """Run this program again from its start, in a new namespace, unless it is in one."""
+    if not is_isolated():
+        unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        configure(*unshare, "true")
+        command = [*unshare, sys.executable, *sys.orig_argv[1:]]
+        os.execvpe("unshare", command, {**os.environ, _OUTER: _namespace()})
+    configure("ip", "link", "set", "lo", "up")
