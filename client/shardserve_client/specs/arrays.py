@@ -1,4 +1,4 @@
-"""Serialized tensors and audio, which the server decodes."""
+"""The specs for serialized tensors and audio, which the server decodes."""
 
 from collections import Counter
 from collections.abc import Sequence

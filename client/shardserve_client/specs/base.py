@@ -1,7 +1,8 @@
-"""What all specs share: their options, their JSON form, and binding to a schema."""
+"""The base of all specs: their options, their JSON form, and binding to a schema."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +18,9 @@ from ..errors import RequestError, RowError, unknown_name
 _MAX_AXES = 60
 _MAX_VALUES = 1 << 40
 """So that NumPy can still describe a batch of them."""
+
+memory_claim: ContextVar[Callable[[int], None] | None] = ContextVar("memory_claim", default=None)
+"""Told of the bytes that padding, casting and inflating take, where a server shapes batches."""
 
 
 class Output(NamedTuple):

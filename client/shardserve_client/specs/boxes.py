@@ -1,4 +1,4 @@
-"""Bounding boxes that follow their image."""
+"""The spec for bounding boxes that follow their image."""
 
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Images and clips. The server decodes and resizes; only casting and normalising happen here."""
+"""The specs for images and video. The server decodes; only casting and normalising are here."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.columns import Array
 from ..errors import RequestError, RowError
-from .base import Spec, frozen
+from .base import Spec, frozen, memory_claim
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,6 +43,8 @@ class Numeric(Spec, abstract=True):
 
     def _convert(self, items: Array, axes_after_channel: int = 0) -> Array:
         """Raises RowError with the index, along the first axis, of a value that does not fit."""
+        if (claim := memory_claim.get()) and self._converts:
+            claim(items.size * np.dtype(self.dtype or np.float32).itemsize)
         if self._normalises:
             target = np.dtype(self.dtype or _default_float(items.dtype))
             return checked_cast(self._normalise(items, target, axes_after_channel), target)

@@ -1,4 +1,4 @@
-"""Bytes as the array that they hold."""
+"""The spec for bytes that hold an array."""
 
 import math
 import zlib
@@ -13,7 +13,7 @@ from ..core.arguments import one_of, whole_number
 from ..core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from ..core.schema import Feature, Schema, find_feature
 from ..errors import RequestError
-from .base import Binding, Output, as_tuple, require_possible
+from .base import Binding, Output, as_tuple, memory_claim, require_possible
 from .decoded import BadValueError, Decodable, Faults, arrange, default_item, owners, values_layout
 from .numbers import numeric_dtype
 
@@ -179,6 +179,8 @@ class Raw(Decodable):
         if fixed is not None and self.transpose:
             blank_shape = tuple(fixed[axis] for axis in self.transpose)
         dtype = np.dtype(self.stored_dtype).newbyteorder("=")
+        claim = memory_claim.get() or (lambda size: None)
+        claim(len(sizes) * self._size(blank_shape))
         # Zeros take no memory until they are written to, which a vast, wrong shape never is.
         items = np.zeros((len(sizes), *blank_shape), dtype)
         if fixed is None:
@@ -196,6 +198,7 @@ class Raw(Decodable):
                     f"A batch inflates to over {MAX_INFLATED_BATCH_BYTES:,} bytes, the limit.",
                     "batch_too_large",
                 )
+            claim(item.nbytes if self.compression and fixed is None else 0)
             items[index] = item
         return items, faults
 

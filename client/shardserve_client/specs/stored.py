@@ -13,7 +13,7 @@ from ..core.ragged import Ragged
 from ..core.schema import Feature, Schema, ValueType, find_feature
 from ..errors import RequestError, RowError
 from . import rows
-from .base import Binding, Output, Spec, as_shape, as_tuple, frozen, require_possible
+from .base import Binding, Output, Spec, as_shape, as_tuple, frozen, memory_claim, require_possible
 from .numbers import Numeric
 
 
@@ -135,6 +135,9 @@ class Padded(Numeric):
         def build(columns: Sequence[Column]) -> Output:
             ragged, present = _read_rows(columns[0], type, self.shape, default)
             ragged = rows.map_items(self._fit(ragged), self._convert)
+            if claim := memory_claim.get():
+                items = len(ragged) * (self.length or int(ragged.lengths.max()))
+                claim(items * math.prod(self.shape) * ragged.dtype.itemsize)
             return Output(ragged.to_dense(fill, self.length), ragged.lengths, present)
 
         return Binding((layout,), build)

@@ -1,4 +1,4 @@
-"""Bytes as text."""
+"""The spec for bytes that hold text."""
 
 import codecs
 from collections.abc import Sequence

@@ -19,6 +19,8 @@ _MAX_BATCH_ROWS = 8192
 
 
 class Source(Datasource):  # type: ignore[misc]
+    """A dataset as Arrow blocks."""
+
     def __init__(self, dataset: Dataset, features: Features) -> None:
         super().__init__()
         self._dataset = dataset

@@ -1,4 +1,4 @@
-"""The usual JPEG by our own kernel, and any other by libjpeg-turbo. Their pixels are the same."""
+"""Decoding JPEG: baseline files by our kernel, others by libjpeg-turbo, to the same pixels."""
 
 import re
 from typing import Any

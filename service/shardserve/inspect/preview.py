@@ -1,4 +1,4 @@
-"""One batch, built as for training, and described so that a person can look at it."""
+"""The preview: one batch, built as for training, and described for a person to look at."""
 
 import base64
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
+from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
 from shardserve_client.core.columns import Array
 from shardserve_client.core.lossless import to_json
@@ -15,18 +16,20 @@ from shardserve_client.specs import Fixed, Raw, Spec, Tensor
 
 from . import media
 from .records import Presentation, show_bytes
-from .tables import Tables
+from .shaping import Shaper
 
 MAX_ROWS = 32
 
 _MAX_VALUES = 256
 _MAX_PIXELS = 24_000_000
-"""In all the pictures of one output."""
+"""In all the images of one output."""
 _SMALLEST_SIDE = 8
 _BRIEF = Presentation(max_bytes=200)
 
 
 class PreviewRow(BaseModel):
+    """One row of an output."""
+
     shape: list[int | None]
     values: list[Any] = Field(description="The first of them, in row-major order.")
     length: int | None = Field(None, description="Before padding.")
@@ -34,6 +37,8 @@ class PreviewRow(BaseModel):
 
 
 class PreviewOutput(BaseModel):
+    """One output of the batch, with its first rows."""
+
     spec: str = Field(examples=["Image(size=(224, 224))"])
     dtype: str
     shape: list[int | None] = Field(description="Null along an axis that is ragged.")
@@ -44,14 +49,16 @@ class PreviewOutput(BaseModel):
 
 
 class Preview(BaseModel):
+    """A description of one batch."""
+
     indices: list[int] = Field(description=f"The first {MAX_ROWS} rows' record numbers.")
     errors: dict[int, str] = Field(description="By row, where a spec masks its errors.")
     outputs: dict[str, PreviewOutput]
 
 
 def preview(job: Job) -> Preview:
-    """Of the job's first batch."""
-    batch = Tables(job).batch(next(job.steps()))
+    """A description of the job's first batch."""
+    batch = Shaper(job, copies=3).batch(next(job.steps()))
     outputs = {
         name: _output(job.specs[name], values, batch.lengths.get(name))
         for name, values in batch.items()
@@ -65,10 +72,11 @@ def _output(spec: Spec, values: Any, lengths: Array | None) -> PreviewOutput:
     is_rescaled = any(clip.dtype != np.uint8 for clip in clips if clip.size)
     low, high = _range(clips) if is_rescaled else (0, 255)
     shown, room = [], _MAX_PIXELS
-    for place, (row, clip) in enumerate(zip(rows, clips, strict=True)):
-        length = None if lengths is None or lengths.ndim > 1 else int(lengths[place])
+    for number, (row, clip) in enumerate(zip(rows, clips, strict=True)):
+        length = None if lengths is None or lengths.ndim > 1 else int(lengths[number])
         shown.append(PreviewRow(shape=_shape(row), values=_first_values(row), length=length))
         for frame in clip:
+            executor.checkpoint()
             if (room := room - frame.shape[0] * frame.shape[1]) >= 0:
                 shown[-1].images.append(_data_url(frame, low, high))
     return PreviewOutput(
@@ -98,7 +106,7 @@ def _first_values(row: Any) -> list[Any]:
 
 
 def _frames(spec: Spec, row: Any) -> Array:
-    """The row as `[frames, height, width, channels]`; with no frames if it is not a picture."""
+    """The row as `[frames, height, width, channels]`; with no frames if it is not an image."""
     nothing = np.empty((0, 0, 0, 0), np.uint8)
     if not isinstance(row, np.ndarray) or row.dtype.kind not in "buif" or not row.size:
         return nothing

@@ -18,6 +18,8 @@ _QUALITY = re.compile(r";\s*q=([01](?:\.\d*)?)")
 
 
 class NotAcceptableError(RequestError):
+    """The request accepts no format that the server can send."""
+
     code = "not_acceptable"
     status = 406
 

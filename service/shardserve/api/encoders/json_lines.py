@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from shardserve.inspect.tables import Tables, columns_of
+from shardserve.execution.executor import executor
+from shardserve.inspect.shaping import Shaper, columns_of
 from shardserve.pipeline.job import Job
 from shardserve_client.core.lossless import MAX_EXACT_INTEGER, to_json
 from shardserve_client.core.ragged import Ragged
@@ -21,23 +22,25 @@ from shardserve_client.errors import ShardserveError, to_problem
 from ..body import Fatal, Unfinished
 
 _TIGHT = (",", ":")
-_MAX_BATCH_BYTES = 128 << 20
+_COPIES = 32
 """As lists and then as text, a batch takes many times its own size."""
 
 
 class JsonLinesEncoder:
+    """The encoder for readers of JSON Lines."""
+
     def __init__(self, job: Job, media_type: str) -> None:
         self.media_type = media_type
-        self._tables = Tables(job, _MAX_BATCH_BYTES)
+        self._shaper = Shaper(job, _COPIES)
 
     def batch(self, step: Step, previous: Cursor) -> list[Piece]:
-        batch = self._tables.batch(step)
+        batch = self._shaper.batch(step)
         columns = {name: _rows(values) for name, values in columns_of(batch).items()}
-        rows = compress(zip(*columns.values(), strict=True), batch.mask)
-        lines = (
-            json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) for row in rows
-        )
-        return [Unfinished("".join(f"{line}\n" for line in lines).encode())]
+        lines = []
+        for row in compress(zip(*columns.values(), strict=True), batch.mask):
+            executor.checkpoint()
+            lines.append(json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) + "\n")
+        return [Unfinished("".join(lines).encode())]
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
         if error is None:
@@ -47,6 +50,7 @@ class JsonLinesEncoder:
 
 def _rows(column: Any) -> Any:
     """Most columns hold only plain numbers, and need no look at each."""
+    executor.checkpoint()
     items = column
     while isinstance(items, Ragged):
         items = items.values

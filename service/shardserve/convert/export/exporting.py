@@ -20,7 +20,7 @@ from ..shards import Sharding, ShardSet, shard_name
 from ..staging import Staging
 from .columns import Columns
 from .serialized import Records
-from .tables import WRITERS
+from .tabular import WRITERS
 
 _BLOCK = 1 << 18
 _RUN_BYTES, _MAX_RUN_BYTES, _MAX_RUN_RECORDS = 1 << 20, 256 << 20, 8192

@@ -53,18 +53,10 @@ def _json_values(plain: Plain) -> list[Any]:
 
 def write_parquet(path: Path, runs: Runs, compresses: bool) -> None:
     pa, pq = extra("pyarrow", "parquet"), extra("pyarrow.parquet", "parquet")
-
-    def arrow(value: Array | Ragged, is_text: bool) -> Any:
-        if isinstance(value, Ragged):
-            return pa.ListArray.from_arrays(value.offsets, arrow(value.values, is_text))
-        if value.ndim > 1:
-            items = value.reshape(len(value) * value.shape[1], *value.shape[2:])
-            return pa.FixedSizeListArray.from_arrays(arrow(items, is_text), value.shape[1])
-        type = pa.string() if is_text else pa.binary()
-        return pa.array(value, type if value.dtype == object else None)
+    from shardserve.formats.arrow import to_arrow
 
     def column(plain: Plain) -> Any:
-        array = arrow(plain.value, plain.text_width is not None)
+        array = to_arrow(plain.value, plain.text_width is not None, is_large=False)
         if plain.present is None:
             return array
         if pa.types.is_fixed_size_list(array.type):  # Parquet cannot read back a null one.
@@ -92,7 +84,7 @@ def write_parquet(path: Path, runs: Runs, compresses: bool) -> None:
 
 
 class _GrowingArray:
-    """Kept on disk until its length, which goes first in a .npy file, is known."""
+    """An array that is kept on disk until its length, which begins a .npy file, is known."""
 
     def __init__(self, file: IO[bytes], like: Array) -> None:
         self._file, self._dtype, self._inner = file, like.dtype, like.shape[1:]
@@ -103,7 +95,7 @@ class _GrowingArray:
         self.rows += len(rows)
 
     def add_lengths(self, lengths: Array) -> None:
-        """Which are kept as offsets."""
+        """Add them as offsets."""
         offsets = self._total + np.cumsum(lengths if self.rows else np.append(0, lengths))
         self._total += int(lengths.sum())
         self.add(offsets)
