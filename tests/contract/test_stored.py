@@ -14,7 +14,7 @@ from release_artifacts import CLASSES, RECORDS, STORED, plain
 import shardserve
 import shardserve_client as ss
 from shardserve.settings import load_settings
-from shardserve.storage.objects import StoredObject
+from shardserve.storage.object_store import StoredObject
 from support import Server, framed, ids
 
 

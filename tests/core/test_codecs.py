@@ -15,9 +15,12 @@ import pytest
 import shardserve
 import shardserve_client as ss
 from hadoop_support import SUFFIXES, blocks, compress
-from shardserve.catalog import builder, files, indexer
+from shardserve.catalog import indexer
+from shardserve.catalog.catalog import Catalog
 from shardserve.formats.compression import InflateError, inflate
 from shardserve.formats.sniff import Content, sniff
+from shardserve.settings import load_settings
+from shardserve.storage import local
 from support import framed, ids, numbered, run_here, write_file, write_shard
 
 each_codec = pytest.mark.parametrize("codec", SUFFIXES)
@@ -122,7 +125,7 @@ def test_memory_does_not_grow_with_the_contents(codec):
 def test_a_published_index_is_used(tmp_path, codec):
     write_file(tmp_path / "d" / "a.tfrecord", compress(framed(numbered(9)), codec))
     run_here("index", tmp_path / "d", "--publish", check=True)
-    with mock.patch.object(builder.Builder, "_build", side_effect=AssertionError):
+    with mock.patch.object(indexer.Indexer, "_build", side_effect=AssertionError):
         assert ids(shardserve.open(tmp_path / "d", cache_dir=tmp_path / "c")) == list(range(9))
 
 
@@ -131,7 +134,7 @@ def test_an_index_from_before_the_codec_was_known_is_not_trusted(tmp_path):
     write_file(tmp_path / "d" / "a.tfrecord", compress(noisy(3, 90_000), "lz4"))
     write_file(tmp_path / "d" / "b.tfrecord", blocks(noisy(1), "lz4"))
     with pytest.MonkeyPatch.context() as patch:
-        for module in (builder, files, indexer):
+        for module in (local, indexer):
             patch.setattr(module, "sniff", lambda file: Content("none", False))
         run_here("index", tmp_path / "d", "--publish", "--on-damage", "skip", check=True)
     assert list((tmp_path / "d").glob("_shardserve/*/*"))
@@ -190,3 +193,22 @@ def test_a_dataset_without_a_valid_record_is_an_error_even_when_skipping(tmp_pat
         result = run_here("count", path, "--on-damage", on_damage)
         assert result.returncode and "no valid record" in result.stderr
         assert "--on-damage" not in result.stderr
+
+
+@pytest.mark.parametrize("bound", ["limit", "cache"])
+def test_a_shard_that_inflates_too_far_fails_and_is_not_tried_again(tmp_path, monkeypatch, bound):
+    masks = compress(framed([{"id": 1, "mask": bytes(1 << 20)}] * 8), "zstd")
+    path = write_file(tmp_path / "masks.tfrecord", masks)
+    assert len(shardserve.open(path)) == 8 and 1000 * len(masks) < 8 << 20
+
+    cache = {"cache_dir": tmp_path / "c", "cache_size": 4 << 20 if bound == "cache" else 1 << 30}
+    if bound == "limit":
+        monkeypatch.setattr(indexer, "MAX_INFLATED_BYTES", 4 << 20)
+    with Catalog(load_settings(paths=[str(path)], **cache)) as catalog:
+        catalog.wait()
+        with pytest.raises(ss.DataError, match=r"masks\.tfrecord inflates to over 100") as error:
+            catalog.snapshot("masks")
+        assert error.value.code == "inflation_limit" and not list(tmp_path.glob("c/**/*.inflated*"))
+        assert catalog.reload(only_failed=True) == catalog.reload() == []
+        write_shard(path, numbered(3))
+        assert catalog.reload() == ["masks"] and catalog.snapshot("masks").records == 3

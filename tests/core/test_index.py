@@ -10,20 +10,20 @@ import pytest
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import builder
+from shardserve.catalog import indexer
 from support import entry, example, field, framed, ids, numbered, write_file, write_shard
 
 
 @pytest.fixture
 def scans(monkeypatch):
     """The files that are read through."""
-    files, scan_shard = [], builder.scan_shard
+    files, scan_shard = [], indexer.scan_shard
 
     def counting(file, scanner):
         files.append(file.name)
         return scan_shard(file, scanner)
 
-    monkeypatch.setattr(builder, "scan_shard", counting)
+    monkeypatch.setattr(indexer, "scan_shard", counting)
     return files
 
 
@@ -146,7 +146,7 @@ def test_an_interrupted_index_leaves_nothing_behind(folder, cache, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(builder.IndexWriter, "finish", fail)
+        patch.setattr(indexer.IndexWriter, "finish", fail)
         with pytest.raises(ss.ShardserveError, match=r"cache folder .*No space left"):
             shardserve.open(folder)
     assert not list(cache.rglob("*.index*"))

@@ -4,7 +4,6 @@ import gc
 import os
 import resource
 import sys
-import threading
 import tracemalloc
 from bisect import bisect_left
 from pathlib import Path
@@ -85,11 +84,11 @@ def usage():
 def test_each_shard_costs_the_same_to_discover_and_index(tmp_path):
     def lines_a_shard(count):
         folder = write_shards(tmp_path / str(count), count)
-        cache, cancelled = Cache(tmp_path / f"cache{count}", 1 << 20), threading.Event()
+        cache = Cache(tmp_path / f"cache{count}", 1 << 20)
 
         def index():
             files = discover([str(folder)]).datasets[0].shards
-            return [Indexer(file, cache, cancelled, lambda done: None).run() for file in files]
+            return [Indexer(file, cache).run() for file in files]
 
         return lines_run(index) / count
 

@@ -44,9 +44,9 @@ def checked(stream, count=None):
     return seen
 
 
-def sound_orders(folder):
+def valid_orders(folder):
     """What each order gives when nothing goes wrong. It depends on no record's filler."""
-    data = shardserve.open(write_dataset(folder / "sound"), cache_dir=folder / "sound-cache")
+    data = shardserve.open(write_dataset(folder / "valid"), cache_dir=folder / "valid-cache")
     how = {"epochs": None, "features": ["id", "words"]}
     orders = {}
     for name, order in ORDERS.items():

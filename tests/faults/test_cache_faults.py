@@ -20,13 +20,13 @@ from storage_support import (
     RECORDS,
     checked,
     overwrite,
-    sound_orders,
+    valid_orders,
     write_dataset,
 )
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import builder, indexer
+from shardserve.catalog import indexer
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.reader import ColumnReader
 from shardserve.inspect.statistics.duplicates import find_repeats
@@ -77,13 +77,13 @@ def do_harm(harm, folder, cache):
     paths = [path for slot in slots for path in slot.folder.glob(f"*.{suffix}")]
     assert paths
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):  # A reader has noticed, and is mending it.
+        with contextlib.suppress(FileNotFoundError):  # A reader has noticed, and is repairing it.
             action(path)
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    return sound_orders(tmp_path_factory.mktemp("orders"))
+def valid(tmp_path_factory):
+    return valid_orders(tmp_path_factory.mktemp("orders"))
 
 
 @pytest.fixture
@@ -110,14 +110,14 @@ def served(request, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
-def test_a_served_stream_outlasts_damage(served, sound, harm):
+def test_a_served_stream_outlasts_damage(served, valid, harm):
     root, client = served
     dataset, order = client.dataset(harm), list(ORDERS)[list(HARMS).index(harm) % len(ORDERS)]
     with ORDERS[order](dataset, epochs=None) as stream:
         seen = checked(stream, 2)
         do_harm(harm, root / harm, root / "cache")
         seen += checked(stream, BEYOND_BUFFERS)
-    assert seen == sound[order][: BEYOND_BUFFERS + 2]
+    assert seen == valid[order][: BEYOND_BUFFERS + 2]
     assert ids(dataset) == ALL
 
 
@@ -140,13 +140,13 @@ def test_an_opened_dataset_outlasts_damage(tmp_path, cache, monkeypatch, parser,
     assert ids(dataset) == ALL
     if parser == "native":  # Healed, and not merely worked around.
         monkeypatch.delattr(ColumnReader, "read_with_protobuf")
-    monkeypatch.delattr(builder.Builder, "_build")
+    monkeypatch.delattr(indexer.Indexer, "_build")
     assert ids(dataset) == ALL
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
-def test_damage_done_between_runs_is_mended(tmp_path, cache, harm):
+def test_damage_done_between_runs_is_repaired(tmp_path, cache, harm):
     folder = write_dataset(tmp_path / "d", "gzip")
     fingerprint = shardserve.open(folder).fingerprint
     do_harm(harm, folder, cache)
@@ -154,7 +154,7 @@ def test_damage_done_between_runs_is_mended(tmp_path, cache, harm):
     assert (dataset.fingerprint, ids(dataset)) == (fingerprint, ALL)
 
 
-def test_a_retired_snapshot_is_mended_too(tmp_path, cache):
+def test_a_retired_snapshot_is_repaired_too(tmp_path, cache):
     folder = write_dataset(tmp_path / "d")
     with Catalog(load_settings(paths=[str(folder)])) as catalog:
         catalog.wait()
@@ -178,7 +178,7 @@ def test_a_long_repair_holds_up_no_thread_and_its_failure_is_heard(tmp_path, cac
         reader, catalog.repairs.wait_seconds = catalog.snapshot("d").reader, 0
         shutil.rmtree(cache)
         with monkeypatch.context() as patch:
-            patch.setattr(indexer.Indexer, "mend", slow_failure)
+            patch.setattr(indexer.Indexer, "repair", slow_failure)
             with pytest.raises(ss.UnavailableError, match="being indexed again"):
                 reader.record(3)
             may_end.set()
@@ -189,37 +189,37 @@ def test_a_long_repair_holds_up_no_thread_and_its_failure_is_heard(tmp_path, cac
 
 
 def test_the_cache_may_be_deleted_while_a_shard_is_indexed(tmp_path, cache, monkeypatch):
-    once, scan_shard = [cache], builder.scan_shard
+    once, scan_shard = [cache], indexer.scan_shard
 
     def deleting(file, scanner):
         if once:
             shutil.rmtree(once.pop())
         return scan_shard(file, scanner)
 
-    monkeypatch.setattr(builder, "scan_shard", deleting)
+    monkeypatch.setattr(indexer, "scan_shard", deleting)
     assert ids(shardserve.open(write_dataset(tmp_path / "d", "gzip"), threads=1)) == ALL
 
 
 @pytest.mark.parametrize("harm", [b"", b"not a database" * 1000])
-def test_a_ledger_that_is_damaged_while_open_starts_afresh(cache, harm):
+def test_a_block_database_that_is_damaged_while_open_starts_afresh(cache, harm):
     own = Cache(cache, 1 << 20)
-    mirror = own.ledger.folder / "a.mirror"
-    assert own.keep(mirror, 0, b"x" * 8192, evicts=True)
-    (own.ledger.folder / "ledger").write_bytes(harm)
-    assert own.ledger.missing({mirror: [(0, 8192)]}) == {mirror: [(0, 8192)]}
-    assert mirror.read_bytes() == bytes(8192)
+    sparse = own.blocks.folder / "a.mirror"
+    assert own.keep(sparse, 0, b"x" * 8192, evicts=True)
+    (own.blocks.folder / "ledger").write_bytes(harm)
+    assert own.blocks.missing({sparse: [(0, 8192)]}) == {sparse: [(0, 8192)]}
+    assert sparse.read_bytes() == bytes(8192)
 
 
 def test_wanting_part_of_a_range_renews_only_that_part(cache):
     page = 4096
     own = Cache(cache, 8 * page)
-    mirror = own.ledger.folder / "a.mirror"
+    sparse = own.blocks.folder / "a.mirror"
     for start in (0, 4 * page):
-        assert own.keep(mirror, start, b"x" * 4 * page, evicts=True)
-    wanted = {mirror: [(page, 2 * page), (5 * page, 6 * page), (8 * page, 12 * page)]}
-    assert own.ledger.missing(wanted) == {mirror: [(8 * page, 12 * page)]}
-    assert own.keep(mirror, 8 * page, b"x" * 4 * page, evicts=True)
-    assert own.ledger.missing(wanted) == {}
+        assert own.keep(sparse, start, b"x" * 4 * page, evicts=True)
+    wanted = {sparse: [(page, 2 * page), (5 * page, 6 * page), (8 * page, 12 * page)]}
+    assert own.blocks.missing(wanted) == {sparse: [(8 * page, 12 * page)]}
+    assert own.keep(sparse, 8 * page, b"x" * 4 * page, evicts=True)
+    assert own.blocks.missing(wanted) == {}
 
 
 def status(server, name):
@@ -291,7 +291,7 @@ def test_what_a_killed_indexer_left_gives_way_to_other_data(tmp_path, cache, mon
 
 
 @pytest.mark.slow
-def test_two_servers_share_a_cache_that_holds_only_one_dataset(tmp_path, cache, sound):
+def test_two_servers_share_a_cache_that_holds_only_one_dataset(tmp_path, cache, valid):
     """One reads through maps, and the other by name, which an eviction takes from it."""
     first, second = (write_dataset(tmp_path / name, "gzip") for name in ("first", "second"))
     flags = ("--cache-size", 2_000_000, "--threads", 1)
@@ -306,11 +306,11 @@ def test_two_servers_share_a_cache_that_holds_only_one_dataset(tmp_path, cache, 
             harm()
             with ThreadPoolExecutor() as pool:
                 both = list(pool.map(read, (one, other), ("first", "second")))
-            assert both == [sound["shuffled"][:60]] * 2
+            assert both == [valid["shuffled"][:60]] * 2
 
 
 @pytest.mark.slow
-def test_two_servers_mend_the_same_files_at_once(tmp_path, cache, sound):
+def test_two_servers_repair_the_same_files_at_once(tmp_path, cache, valid):
     folder = write_dataset(tmp_path / "d", "gzip")
     with Server(folder, env=environment("protobuf")) as one, Server(folder) as other:
         datasets = [ss.Client(server.url).dataset("d") for server in (one, other)]
@@ -318,7 +318,7 @@ def test_two_servers_mend_the_same_files_at_once(tmp_path, cache, sound):
             do_harm(harm, folder, cache)
             with ThreadPoolExecutor() as pool:
                 both = list(pool.map(lambda data: checked(data.batches(16)), datasets))
-            assert both == [sound["shuffled"][:6]] * 2, harm
+            assert both == [valid["shuffled"][:6]] * 2, harm
 
 
 def test_statistics_are_not_drawn_from_a_damaged_index(tmp_path, cache):
@@ -330,5 +330,5 @@ def test_statistics_are_not_drawn_from_a_damaged_index(tmp_path, cache):
         index = snapshot.shards[0].slot.index
         data = bytearray(index.read_bytes())
         data[12] ^= 1
-        write_file(tmp_path / "new", data).replace(index)  # The map of the sound one lives on.
+        write_file(tmp_path / "new", data).replace(index)  # The map of the valid one lives on.
         assert find_repeats(snapshot, [], lambda: None).duplicates == 2

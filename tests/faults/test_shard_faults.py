@@ -12,14 +12,14 @@ from storage_support import (
     checked,
     overwrite,
     shard_bytes,
-    sound_orders,
+    valid_orders,
     write_dataset,
 )
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import builder, reader
-from shardserve.formats import shard as scanning
+from shardserve.catalog import indexer, reader
+from shardserve.formats import scanner
 from support import Server, ids, wait_until, write_file
 
 HARMS = {
@@ -33,8 +33,8 @@ CASES = [(harm, packing) for harm in HARMS for packing in ("plain", "gzip")]
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    return sound_orders(tmp_path_factory.mktemp("orders"))
+def valid(tmp_path_factory):
+    return valid_orders(tmp_path_factory.mktemp("orders"))
 
 
 @pytest.fixture(scope="module", params=["native", "protobuf"])
@@ -49,7 +49,7 @@ def served(request, tmp_path_factory):
             yield root, client, request.param
 
 
-def harm_and_restore(dataset, folder, harm, packing, parser, sound):
+def harm_and_restore(dataset, folder, harm, packing, parser, valid):
     """A map outlives its file's name, and a compressed shard is read from a copy."""
     is_noticed = packing == "plain" and (parser != "native" or harm not in ("replaced", "deleted"))
     path, order = folder / "1.tfrecord", list(ORDERS)[list(HARMS).index(harm) % len(ORDERS)]
@@ -65,30 +65,30 @@ def harm_and_restore(dataset, folder, harm, packing, parser, sound):
             assert re.match(r"1\.tfrecord, record \d+.*: the file (has changed|cannot)", str(error))
         else:
             assert not is_noticed
-    assert seen == sound[order][: len(seen)]
+    assert seen == valid[order][: len(seen)]
     if is_noticed:
         with pytest.raises(ss.DataError, match=r"1\.tfrecord"):
             len(dataset.where("id > 50"))
     path.write_bytes(before)
     assert len(dataset.where("id > 50")) == RECORDS - 51
     for name, order in ORDERS.items():
-        assert (epoch := checked(order(dataset))) == sound[name][: len(epoch)]
+        assert (epoch := checked(order(dataset))) == valid[name][: len(epoch)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("harm", "packing"), CASES)
-def test_a_shard_changes_under_a_served_stream(served, sound, harm, packing):
+def test_a_shard_changes_under_a_served_stream(served, valid, harm, packing):
     root, client, parser = served
     name = f"{harm}-{packing}"
-    harm_and_restore(client.dataset(name), root / name, harm, packing, parser, sound)
+    harm_and_restore(client.dataset(name), root / name, harm, packing, parser, valid)
     assert ids(client.dataset("spared")) == list(range(RECORDS))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("harm", "packing"), CASES)
-def test_a_shard_changes_under_an_opened_stream(tmp_path, parser, sound, harm, packing):
+def test_a_shard_changes_under_an_opened_stream(tmp_path, parser, valid, harm, packing):
     folder = write_dataset(tmp_path / f"{harm}-{packing}-{parser}", packing)
-    harm_and_restore(shardserve.open(folder), folder, harm, packing, parser, sound)
+    harm_and_restore(shardserve.open(folder), folder, harm, packing, parser, valid)
 
 
 def flip(data):
@@ -102,27 +102,27 @@ def fail(data):
 @pytest.mark.parametrize("on_damage", ["fail", "skip"])
 @pytest.mark.parametrize("fault", [flip, fail, lambda data: b"", lambda data: data[:100]])
 def test_one_bad_read_while_indexing_condemns_nothing(tmp_path, monkeypatch, fault, on_damage):
-    faults, read_at = [fault], scanning._read_at
+    faults, read_into = [fault], scanner._read_into
 
-    def unreliable(descriptor, into, offset):
-        data = bytes(into[: read_at(descriptor, into, offset)])
+    def unreliable(file, into):
+        data = bytes(into[: read_into(file, into)])
         data = faults.pop()(data) if faults else data
         into[: len(data)] = data
         return len(data)
 
-    monkeypatch.setattr(scanning, "_read_at", unreliable)
+    monkeypatch.setattr(scanner, "_read_into", unreliable)
     dataset = shardserve.open(write_dataset(tmp_path / "d"), on_damage=on_damage, threads=1)
     assert ids(dataset) == list(range(RECORDS)) and not faults
 
 
 @pytest.mark.parametrize("fault", [flip, fail])
 def test_one_bad_read_while_inflating_condemns_nothing(tmp_path, monkeypatch, fault):
-    faults, contents = [fault], builder.contents
+    faults, contents = [fault], indexer.contents
 
     def unreliable(file, compression):
         return (faults.pop()(piece) if faults else piece for piece in contents(file, compression))
 
-    monkeypatch.setattr(builder, "contents", unreliable)
+    monkeypatch.setattr(indexer, "contents", unreliable)
     dataset = shardserve.open(write_dataset(tmp_path / "d", "gzip"), threads=1)
     assert ids(dataset) == list(range(RECORDS)) and not faults
 
@@ -163,8 +163,7 @@ def test_rot_that_changes_no_time_never_shifts_another_readers_records(
     tmp_path, monkeypatch, parser
 ):
     """The second index has one record fewer, for a shard that seems to be the same."""
-    for module in (shardserve.storage.cache, builder, reader):
-        monkeypatch.setattr(module, "stamp_of", lambda path: "unchanging")
+    monkeypatch.setattr("shardserve.storage.local.stamp_of", lambda path: "unchanging")
     path = write_dataset(tmp_path / "d") / "0.tfrecord"
     first, second = (shardserve.open(path.parent, on_damage="skip") for _ in range(2))
     overwrite(path, b"junk", 5000)

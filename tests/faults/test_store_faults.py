@@ -10,9 +10,9 @@ import pytest
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import files
 from shardserve.catalog.discovery import discover
-from shardserve.storage.object_store import Patience
+from shardserve.storage.object_store import StoredObject
+from shardserve.storage.protocol import Retry
 from support import framed, ids, numbered, wait_until
 
 URL, DATA = "s3://data/set", framed(numbered(6))
@@ -23,14 +23,14 @@ class Mock(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         if not (self.server.token_faults and self.server.token_faults.pop()):
-            self.answer(200, b"token")
+            self.respond(200, b"token")
 
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
         if url.path.startswith("/latest/"):
             keys = dict.fromkeys(["AccessKeyId", "SecretAccessKey", "Token"], "test")
             role = json.dumps({**keys, "Expiration": "2020-01-01T00:00:00Z"})
-            return self.answer(200, b"role" if url.path.endswith("/") else role.encode())
+            return self.respond(200, b"role" if url.path.endswith("/") else role.encode())
         if url.query:
             etag = f"<ETag>{store.etag}</ETag>" if store.etag else ""
             found = (
@@ -38,19 +38,19 @@ class Mock(BaseHTTPRequestHandler):
                 f"<LastModified>{store.year}-01-01T00:00:00Z</LastModified></Contents>"
             )
             found = "" if "_shardserve" in url.query else found
-            return self.answer(200, f"<ListBucketResult>{found}</ListBucketResult>".encode())
+            return self.respond(200, f"<ListBucketResult>{found}</ListBucketResult>".encode())
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = store.data[first : last + 1]
         span = f"bytes {first}-{first + len(body) - 1}/{len(store.data)}"
         fault = store.faults.pop() if store.faults else None
         if fault == "whole" or first == store.failing_byte:
-            return self.answer(200 if fault else 500, store.data)
+            return self.respond(200 if fault else 500, store.data)
         if fault == "flipped":
             body = body[:-6] + b"?" + body[-5:]
         sent = body[:-3] if fault in ("cut", "short") else body
-        self.answer(206, sent, span, len(sent if fault == "short" else body))
+        self.respond(206, sent, span, len(sent if fault == "short" else body))
 
-    def answer(self, status, body, span="", length=None):
+    def respond(self, status, body, span="", length=None):
         self.send_response(status)
         self.send_header("Content-Length", length or len(body))
         self.send_header("Content-Range", span)
@@ -81,24 +81,24 @@ def store(monkeypatch, tmp_path):
             "SHARDSERVE_CACHE_DIR": tmp_path / "cache",
         }.items():
             monkeypatch.setenv(name, str(value))
-        files._glance.cache_clear()
+        StoredObject.sniff.cache_clear()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
 
 def listed():
-    return discover([URL]).datasets[0].shards[0].remote
+    return discover([URL]).datasets[0].shards[0].source
 
 
 @pytest.mark.parametrize("fault", ["cut", "short", "flipped"])
-def test_one_bad_answer_condemns_nothing(store, tmp_path, fault):
+def test_one_bad_response_condemns_nothing(store, tmp_path, fault):
     listed()
     store.faults = [fault]
     dataset = shardserve.open(URL)
     assert ids(dataset) == list(range(6)) and not store.faults
-    for mirror in tmp_path.rglob("*.mirror"):
-        mirror.write_bytes(bytes(len(DATA)))
+    for sparse in tmp_path.rglob("*.mirror"):
+        sparse.write_bytes(bytes(len(DATA)))
     store.faults = [fault]
     assert ids(dataset) == list(range(6)) and not store.faults
 
@@ -108,7 +108,7 @@ def test_a_store_that_ignores_the_condition_gives_no_other_version(store, etag, 
     found = listed()
     store.etag, store.data = etag, data
     with pytest.raises(ss.DataError, match=r"set/0\.tfrecord has changed"):
-        found.read(0, 10, Patience())
+        found.read(0, 10, Retry())
 
 
 def test_without_etags_an_overwrite_of_the_same_size_is_noticed(store):
@@ -121,23 +121,23 @@ def test_without_etags_an_overwrite_of_the_same_size_is_noticed(store):
 def test_a_store_that_ignores_ranges_is_refused_rather_than_waited_for(store):
     found, store.faults = listed(), ["whole"]
     with pytest.raises(ss.DataError, match="non-partial response when range requested"):
-        found.read(0, 10, Patience())
+        found.read(0, 10, Retry())
 
 
 def test_a_request_gives_up_even_while_others_succeed(store):
     found, store.failing_byte, errors = listed(), 1, []
-    patience = Patience(0.3)
+    retry = Retry(0.3)
 
     def fail():
         with pytest.raises(ss.UnavailableError) as raised:
-            found.read(1, 10, patience)
+            found.read(1, 10, retry)
         errors.append(raised.value)
 
     threading.Thread(target=fail, daemon=True).start()
     try:
-        wait_until(lambda: found.read(0, 10, Patience()) and errors)
+        wait_until(lambda: found.read(0, 10, Retry()) and errors)
     finally:
-        patience.cancelled.set()
+        retry.cancelled.set()
     assert errors[0].code == "store_unavailable"
 
 
@@ -145,4 +145,4 @@ def test_a_failed_renewal_of_credentials_is_tried_again(store, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     found, store.token_faults = listed(), [True]
-    wait_until(lambda: found.read(0, 10, Patience()) == DATA[:10] and not store.token_faults)
+    wait_until(lambda: found.read(0, 10, Retry()) == DATA[:10] and not store.token_faults)

@@ -8,11 +8,9 @@ from unittest import mock
 
 from hadoop_support import SUFFIXES, compress
 from shardserve import native
-from shardserve.catalog.streaming import Unsound, scan_stream
 from shardserve.formats.compression import InflateError, inflate
 from shardserve.formats.framing import ENTRY
-from shardserve.formats.scanner import new_scanner
-from shardserve.formats.shard import Damage, scan_shard
+from shardserve.formats.scanner import Damage, new_scanner, scan_shard
 from shardserve.formats.sniff import sniff
 from support import example, framed, header, masked, write_file
 
@@ -20,7 +18,7 @@ from .mutations import EDGES, mutate_bytes
 
 USES_C = True
 SHORT = 300
-OUTCOMES = ["sound", "damaged", "inflated", "not inflated"]
+OUTCOMES = ["valid", "damaged", "inflated", "not inflated"]
 
 
 def case(pick, folder):
@@ -45,9 +43,9 @@ def case(pick, folder):
             at += item[1] + 16
     assert at == len(data)
 
-    is_sound = not any(isinstance(item, Damage) for item in found)
-    assert scan_in_pieces(data, pick.choice([7, 100, 5000])) == (found if is_sound else None)
-    return "sound" if is_sound else "damaged"
+    is_valid = not any(isinstance(item, Damage) for item in found)
+    assert scan_in_pieces(data, pick.choice([7, 100, 5000])) == (found if is_valid else None)
+    return "valid" if is_valid else "damaged"
 
 
 def draw_piece(pick):
@@ -65,7 +63,7 @@ def draw_piece(pick):
 
 
 def record_size(data, at):
-    """The size of the payload of the sound record at `at`, if there is one."""
+    """The size of the payload of the valid record at `at`, if there is one."""
     size = struct.unpack("<Q", data[at : at + 8].ljust(8))[0]
     return size if data.startswith(framed([data[at + 12 : at + 12 + size]]), at) else None
 
@@ -79,11 +77,16 @@ def scan_file(path):
 
 
 def scan_in_pieces(data, size):
-    size = max(size, len(data) // 50)
-    pieces = (data[at : at + size] for at in range(0, len(data), size))
+    """As from a store: short reads, and no seeking."""
+    size, source = max(size, len(data) // 50), io.BytesIO(data)
+
+    class Stream(io.RawIOBase):
+        def readinto(self, buffer):
+            return source.readinto(buffer[:size])
+
     try:
-        return list(ENTRY.iter_unpack(b"".join(scan_stream(pieces, new_scanner(False)))))
-    except Unsound:
+        return list(ENTRY.iter_unpack(b"".join(scan_shard(Stream(), new_scanner(False)))))
+    except io.UnsupportedOperation:
         return None
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import builder, portable, usage
+from shardserve.catalog import indexer, published
 from shardserve.catalog.discovery import discover
+from shardserve.storage import usage
 from shardserve.storage.cache import Cache
 from support import Server, framed, ids, numbered, run_cli, wait_until, write_file, write_shard
 
@@ -26,17 +27,17 @@ def test_an_index_built_elsewhere_is_the_same_and_is_used(folder, tmp_path, monk
     shardserve.open(folder, cache_dir=tmp_path / "own")
     cache = Cache(tmp_path / "given", 1 << 20)
     for file in discover([str(folder)]).datasets[0].shards:
-        index = portable.build_index(pickle.loads(pickle.dumps(file)))
+        index = published.build_index(pickle.loads(pickle.dumps(file)))
         with pytest.raises(ss.DataError, match="damaged"):
-            portable.install_index(cache, file, index[1:])
-        assert not portable.has_index(cache, file)
-        portable.install_index(cache, file, index)
-        assert portable.has_index(cache, file)
+            published.install_index(cache, file, index[1:])
+        assert not published.has_index(cache, file)
+        published.install_index(cache, file, index)
+        assert published.has_index(cache, file)
         own, given = (
             c.slot(file.path).indexed().index for c in (Cache(tmp_path / "own", 0), cache)
         )
         assert own.read_bytes() == given.read_bytes()
-    monkeypatch.delattr(builder.Builder, "_build")
+    monkeypatch.delattr(indexer.Indexer, "_build")
     assert ids(shardserve.open(folder, cache_dir=cache.folder)) == list(range(6))
 
 
@@ -45,7 +46,7 @@ def test_an_index_published_beside_files_is_used_until_they_change(folder, tmp_p
     again = run_cli("index", folder, "--publish").stderr
     assert "of 0 new" in again and "Skipped" not in again
     with monkeypatch.context() as patch:
-        patch.delattr(builder.Builder, "_build")
+        patch.delattr(indexer.Indexer, "_build")
         assert ids(shardserve.open(folder, cache_dir=tmp_path / "new")) == list(range(6))
     write_shard(folder / "0.tfrecord", numbered(3, 7))
     assert ids(shardserve.open(folder, cache_dir=tmp_path / "newer")) == [7, 8, 9, 3, 4, 5]
@@ -68,7 +69,7 @@ def test_pruning_spares_the_recent_the_served_and_what_is_not_ours(folder, tmp_p
     served = write_file(tmp_path / "served.csv", b"id\n1\n2\n")
     assert run_cli("stats", folder, *flag).returncode == 0
     write_shard(cache.folder / "demo-v1" / "shapes" / "0.tfrecord", numbered(1))
-    assert cache.keep(cache.ledger.folder / "a-b.mirror", 1 << 30, b"x" * 8192, evicts=True)
+    assert cache.keep(cache.blocks.folder / "a-b.mirror", 1 << 30, b"x" * 8192, evicts=True)
     with Server(served, *flag) as server:
         wait_until(lambda: usage.measure(cache)["converted"].in_use)
         shown = json.loads(run_cli("cache", "--json", *flag).stdout)
@@ -80,7 +81,7 @@ def test_pruning_spares_the_recent_the_served_and_what_is_not_ours(folder, tmp_p
         assert ss.Client(server.url).dataset("served")[1]["id"] == 2
     usage.prune(cache, 0)
     assert not any(part.files for part in usage.measure(cache).values())
-    assert stranger.exists() and cache.ledger.totals()[0] == 0
+    assert stranger.exists() and cache.blocks.totals()[0] == 0
     assert "belong to" in run_cli("cache", "--all", *flag).stderr
 
 

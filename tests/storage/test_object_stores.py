@@ -16,10 +16,10 @@ from s3_support import KEY, SECRET, Seaweed
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import portable
+from shardserve.catalog import published
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.reader import ColumnReader
-from shardserve.storage import block_cache, objects
+from shardserve.storage import block_cache, object_store
 from support import Server, framed, ids, numbered, run_cli, wait_until, write_file
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def fetched(monkeypatch):
     """The size of each request for data."""
-    requests, read = [], objects.StoredObject.read
+    requests, read = [], object_store.StoredObject.read
 
     def counting(self, *arguments):
         data = read(self, *arguments)
@@ -81,7 +81,7 @@ def fetched(monkeypatch):
             requests.append(len(data))
         return data
 
-    monkeypatch.setattr(objects.StoredObject, "read", counting)
+    monkeypatch.setattr(object_store.StoredObject, "read", counting)
     return requests
 
 
@@ -136,9 +136,9 @@ def test_batches_equal_those_of_local_files(upload, cache, parser, fetched):
     assert_same(remote.batches(100), local.batches(100))
     assert not fetched, "indexing should have left the data in the cache"
     pairs = zip(*(discover([str(p)]).datasets[0].shards for p in (url, folder)), strict=True)
-    assert all(portable.build_index(a) == portable.build_index(b) for a, b in pairs)
-    for mirror in cache.rglob("*.mirror"):
-        mirror.write_bytes(b"\xff" * mirror.stat().st_size)
+    assert all(published.build_index(a) == published.build_index(b) for a, b in pairs)
+    for sparse in cache.rglob("*.mirror"):
+        sparse.write_bytes(b"\xff" * sparse.stat().st_size)
     assert_same(remote.batches(100), local.batches(100))
     shutil.rmtree(cache / "objects-v1")
     assert remote[900]["x"] == local[900]["x"]

@@ -30,7 +30,7 @@ def test_only_new_or_changed_shards_are_read(catalog, folder, monkeypatch):
     built, build = [], indexer.Indexer._build
 
     def watched(self, slot):
-        built.append((self.file.label, catalog.is_settled and catalog.snapshot("d.train").records))
+        built.append((self.file.label, catalog.is_indexed and catalog.snapshot("d.train").records))
         return build(self, slot)
 
     monkeypatch.setattr(indexer.Indexer, "_build", watched)

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shardserve import __version__, decode
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.following import Follower
-from shardserve.catalog.reloading import kept_up
+from shardserve.catalog.reloading import maintained
 from shardserve.execution.executor import executor
 from shardserve.inspect.statistics.store import StatisticsStore
 
@@ -41,7 +41,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with kept_up(catalog) if isinstance(catalog, Catalog) else catalog.following():
+        with maintained(catalog) if isinstance(catalog, Catalog) else catalog.following():
             yield
 
     app = FastAPI(

@@ -30,9 +30,9 @@ class VisibleCatalog:
         self.settings, self.cache = catalog.settings, catalog.cache
 
     @property
-    def is_settled(self) -> bool:
+    def is_indexed(self) -> bool:
         """Of the whole server, as `/readyz` tells anyone."""
-        return self._catalog.is_settled
+        return self._catalog.is_indexed
 
     @property
     def entries(self) -> dict[str, Entry]:

@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.reloading import kept_up
+from shardserve.catalog.reloading import maintained
 from shardserve.settings import Settings
 from shardserve_client.errors import RequestError
 
@@ -85,7 +85,7 @@ def run(catalog: Catalog, listener: socket.socket) -> None:
         return
     # First, as it takes over every signal, and reloading needs SIGHUP back.
     supervisor = Supervisor(_config(WorkerApp(catalog), settings), sockets=[listener])
-    with kept_up(catalog), metrics.shared_by_workers():
+    with maintained(catalog), metrics.shared_by_workers():
         supervisor.run()
 
 

@@ -21,10 +21,9 @@ from shardserve_client.errors import (
 )
 
 from .discovery import Found, discover
-from .entries import Entry, Status
+from .entries import Entry, Status, index_entries
 from .files import Skipped
-from .indexer import Shard
-from .indexing import Settler
+from .indexer import InflationError, Shard
 from .repairs import Repairs
 from .retired import Patterns, Retired
 from .snapshot import Snapshot
@@ -48,7 +47,7 @@ class BaseCatalog:
         self.repairs = Repairs(cache, self._cancelled)
 
     @property
-    def is_settled(self) -> bool:
+    def is_indexed(self) -> bool:
         return all(entry.outcome for entry in self.entries.values())
 
     @property
@@ -121,12 +120,12 @@ class Catalog(BaseCatalog):
             for name in settings.datasets:
                 if name not in former:
                     self.entry(name)
-        self.on_settled: Callable[[Entry], None] = lambda entry: None
+        self.on_indexed: Callable[[Entry], None] = lambda entry: None
         self.generation = ctypes.c_uint64()
         """The number of changes so far. A server with workers puts it in shared memory."""
         self.lock = threading.Condition()
         self._reload_lock = threading.Lock()
-        self._settler = Settler(settings, self.cache, self._cancelled, self._repair, force)
+        self._force = force
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
@@ -144,7 +143,7 @@ class Catalog(BaseCatalog):
         """Whether the dataset, or every one, has been indexed or has failed to be."""
         with self.lock:
             return self.lock.wait_for(
-                lambda: bool(self.entry(name).outcome) if name else self.is_settled, timeout
+                lambda: bool(self.entry(name).outcome) if name else self.is_indexed, timeout
             )
 
     def close(self) -> None:
@@ -231,7 +230,7 @@ class Catalog(BaseCatalog):
                     self.is_reloading = False
 
     def _repair(self, entry: Entry, shard: Shard) -> None:
-        if self.repairs.mend(shard):
+        if self.repairs.run(shard):
             return
         if isinstance(snapshot := entry.outcome, Snapshot) and shard in snapshot.shards:
             self.invalidate(snapshot)
@@ -243,10 +242,13 @@ class Catalog(BaseCatalog):
         thread.start()
 
     def _index(self, entries: list[Entry]) -> None:
-        for entry, outcome in self._settler.outcomes(entries):
+        outcomes = index_entries(
+            entries, self.settings, self.cache, self._cancelled, self._repair, self._force
+        )
+        for entry, outcome in outcomes:
             with self.changing():
                 entry.outcome = outcome
-                self.on_settled(entry)
+                self.on_indexed(entry)
 
 
 def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
@@ -256,7 +258,7 @@ def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
         dataset.family
         for dataset in found
         if not (entry := old.get(dataset.name))
-        or entry.status == "failed"
+        or (entry.status == "failed" and not isinstance(entry.outcome, InflationError))
         or entry.found != dataset
     }
 
@@ -268,6 +270,6 @@ def _unread_families(old: dict[str, Entry], found: list[Found]) -> set[str]:
     def is_unread(dataset: Found) -> bool:
         if entry := old.get(dataset.name):
             return entry.may_recover
-        return was_silent and any(shard.remote for shard in dataset.shards)
+        return was_silent and not all(shard.source.local_path for shard in dataset.shards)
 
     return {dataset.family for dataset in found if is_unread(dataset)}

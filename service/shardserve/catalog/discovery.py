@@ -13,11 +13,12 @@ from pathlib import Path
 
 from natsort import natsorted
 
-from shardserve.storage.listing import DISK, BucketTree, Tree, Unlisted, Version
-from shardserve.storage.objects import split_url
+from shardserve.storage.local import DISK
+from shardserve.storage.object_store import ObjectStore, split_url
+from shardserve.storage.protocol import File, Storage, Unlisted, read_whole
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
-from . import doubts, files, former, naming
+from . import files, former, lint, naming
 from .files import ShardFile, Skipped, choose_shards, named_file
 from .grouping import group_files
 from .splits import words_in
@@ -37,7 +38,7 @@ class Found:
     """Sibling splits have the same one, and share a schema."""
     shards: list[ShardFile]
     warnings: list[str]
-    sidecars: list[Version] = field(default_factory=list)
+    sidecars: list[File] = field(default_factory=list)
     failure: ShardserveError | None = field(default=None, compare=False)
     """Why its store or its folder could not be listed."""
     former_names: tuple[str, ...] = ()
@@ -61,6 +62,8 @@ class Found:
 
 @dataclass
 class Discovery:
+    """The datasets that some paths hold, and the files that were skipped."""
+
     datasets: list[Found] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
@@ -69,7 +72,7 @@ class Discovery:
 class _Listing:
     """What one path leads to: shards by folder, and a name if the path itself implies one."""
 
-    tree: Tree
+    storage: Storage
     root: Path
     folders: dict[Path, list[ShardFile]]
     name: str | None = None
@@ -88,7 +91,7 @@ def discover(sources: Iterable[str]) -> Discovery:
     """
     discovery = Discovery()
     named: dict[str, list[ShardFile]] = defaultdict(list)
-    sidecars: dict[Path, list[Version]] = {}
+    sidecars: dict[Path, list[File]] = {}
     failed: dict[str, Found] = {}
     renamed: dict[str, str] = {}
     for source in sources:
@@ -96,7 +99,7 @@ def discover(sources: Iterable[str]) -> Discovery:
         try:
             listing = _list(path, discovery.skipped)
             sidecars |= {
-                f: _sidecars(listing.tree, f) for f, held in listing.folders.items() if held
+                f: _sidecars(listing.storage, f) for f, held in listing.folders.items() if held
             }
         except ShardserveError as error:
             if isinstance(error, RequestError) or not split_url(path):
@@ -119,7 +122,7 @@ def discover(sources: Iterable[str]) -> Discovery:
     for name, shards in named.items():
         if name not in failed:
             before = (renamed[name],) if name in renamed else ()
-            warnings = _doubts(shards) + _joined_splits(shards)
+            warnings = _warnings(shards) + _joined_splits(shards)
             discovery.datasets.append(Found(name, name, shards, warnings, [], None, before, before))
     for found in failed.values():
         if found.failure and not discovery.datasets:
@@ -151,12 +154,12 @@ def _likely_name(url: str) -> str:
     return naming.printable(naming.bare_name(name.partition("@")[0]))
 
 
-def _sidecars(tree: Tree, folder: Path) -> list[Version]:
-    names = sorted(filter(_SIDECARS.fullmatch, tree.names(folder)))
-    return [found for name in names if (found := tree.version(folder / name))]
+def _sidecars(storage: Storage, folder: Path) -> list[File]:
+    names = sorted(filter(_SIDECARS.fullmatch, storage.names(folder)))
+    return [found for name in names if (found := storage.file(folder / name))]
 
 
-def _with_sidecars(found: Found, sidecars: dict[Path, list[Version]]) -> Found:
+def _with_sidecars(found: Found, sidecars: dict[Path, list[File]]) -> Found:
     folders = dict.fromkeys(shard.path.parent for shard in found.shards)
     return replace(found, sidecars=[file for folder in folders for file in sidecars[folder]])
 
@@ -185,23 +188,23 @@ def _name_clash(name: str) -> RequestError:
 def _list(given: str, skipped: list[Skipped]) -> _Listing:
     if not given:
         raise RequestError("A dataset's path is empty.")
-    tree, path = _locate(given)
+    storage, path = _locate(given)
     before = len(skipped)
-    if tree.is_dir(path):
+    if storage.is_dir(path):
         left: dict[Path, str] = {}
-        listing = _Listing(tree, path, {})
-        for here, paths in files.walk_folders(tree, path, left, listing.unlisted):
-            listing.folders[here] = choose_shards(tree, paths, path, skipped)
-        skipped += [files.skipped_folder(tree, f, path, why) for f, why in left.items()]
-    elif tree.exists(path):
-        folders = {path.parent: [named_file(tree, path, path.parent)]}
-        listing = _Listing(tree, path.parent, folders, *_names_of(path.name))
+        listing = _Listing(storage, path, {})
+        for here, paths in files.walk_folders(storage, path, left, listing.unlisted):
+            listing.folders[here] = choose_shards(storage, paths, path, skipped)
+        skipped += [files.skipped_folder(storage, f, path, why) for f, why in left.items()]
+    elif storage.exists(path):
+        folders = {path.parent: [named_file(storage, path, path.parent)]}
+        listing = _Listing(storage, path.parent, folders, *_names_of(path.name))
     elif match := _ABBREVIATED.fullmatch(path.name):
         listing = _list_abbreviated(
-            tree, path.parent, match["stem"], int(match["total"]), match["suffix"]
+            storage, path.parent, match["stem"], int(match["total"]), match["suffix"]
         )
     elif glob.has_magic(given):
-        listing = _list_glob(tree, path, skipped)
+        listing = _list_glob(storage, path, skipped)
     else:
         raise NotFoundError(f"{given} does not exist.", "no_shards")
     if not any(listing.folders.values()) and not listing.unlisted:
@@ -211,26 +214,28 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
     return listing
 
 
-def _locate(given: str) -> tuple[Tree, Path]:
+def _locate(given: str) -> tuple[Storage, Path]:
     if url := split_url(given):
         if glob.has_magic(url[0]) or ".." in Path(url[1]).parts:
             raise RequestError(f"{given} must spell out its bucket, and hold no '..'.")
-        tree = BucketTree(url[0])
-        return tree, tree.root / url[1]
+        storage = ObjectStore(url[0])
+        return storage, storage.root / url[1]
     # Not resolved: a link's own name is the one that its user knows.
     return DISK, Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
 
 
-def _list_abbreviated(tree: Tree, folder: Path, stem: str, total: int, suffix: str) -> _Listing:
+def _list_abbreviated(
+    storage: Storage, folder: Path, stem: str, total: int, suffix: str
+) -> _Listing:
     paths = [
         folder / name
-        for name in tree.names(folder)
+        for name in storage.names(folder)
         if (member := naming.numbered(name))
         and member[0][:2] == (stem, total)
         and (member[0].suffix == suffix or (not suffix and _is_shard_suffix(member[0].suffix)))
     ]
-    shards = tree.map(lambda path: named_file(tree, path, folder), paths)
-    return _Listing(tree, folder, {folder: shards}, *_names_of(stem))
+    shards = storage.map(lambda path: named_file(storage, path, folder), paths)
+    return _Listing(storage, folder, {folder: shards}, *_names_of(stem))
 
 
 def _names_of(file_name: str) -> tuple[str, str]:
@@ -243,7 +248,7 @@ def _is_shard_suffix(suffix: str) -> bool:
     return naming.bare_name(f"x{suffix}") == "x"
 
 
-def _list_glob(tree: Tree, pattern: Path, skipped: list[Skipped]) -> _Listing:
+def _list_glob(storage: Storage, pattern: Path, skipped: list[Skipped]) -> _Listing:
     root = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
     matched: dict[Path, set[Path]] = defaultdict(set)
     left: dict[Path, str] = {}
@@ -257,17 +262,17 @@ def _list_glob(tree: Tree, pattern: Path, skipped: list[Skipped]) -> _Listing:
                 return False
         return True
 
-    for path in sorted(tree.glob(pattern, unlisted), key=str):
-        if tree.version(path) or not tree.is_dir(path):
+    for path in sorted(storage.glob(pattern, unlisted), key=str):
+        if storage.file(path) or not storage.is_dir(path):
             if is_entered(path.parent):
                 matched[path.parent].add(path)
         elif is_entered(path):
-            for folder, paths in files.walk_folders(tree, path, left, unlisted):
+            for folder, paths in files.walk_folders(storage, path, left, unlisted):
                 matched[folder].update(paths)
     unlisted = {folder: error for folder, error in unlisted.items() if is_entered(folder)}
-    folders = {f: choose_shards(tree, paths, root, skipped) for f, paths in matched.items()}
-    skipped += [files.skipped_folder(tree, f, root, why) for f, why in sorted(left.items())]
-    return _Listing(tree, root, folders, unlisted=unlisted)
+    folders = {f: choose_shards(storage, paths, root, skipped) for f, paths in matched.items()}
+    skipped += [files.skipped_folder(storage, f, root, why) for f, why in sorted(left.items())]
+    return _Listing(storage, root, folders, unlisted=unlisted)
 
 
 def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
@@ -275,7 +280,7 @@ def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
     return natsorted(by_path, key=lambda shard: shard.path.parts)
 
 
-def _by_folder(listing: _Listing, sidecars: dict[Path, list[Version]]) -> list[Found]:
+def _by_folder(listing: _Listing, sidecars: dict[Path, list[File]]) -> list[Found]:
     datasets = []
     for folder, held in listing.folders.items():
         if not held:
@@ -294,17 +299,17 @@ def _by_folder(listing: _Listing, sidecars: dict[Path, list[Version]]) -> list[F
             kin = min(earlier, key=lambda named: named.name != name, default=None)
             family = kin.family if kin else former.family_of(parts, group.files[0], declared)
             found = Found(
-                name, f"{listing.root}:{family}", members, group.warnings + _doubts(members)
+                name, f"{listing.root}:{family}", members, group.warnings + _warnings(members)
             )
             datasets.append(replace(found, former_names=was_in * is_whole, formerly_in=was_in))
     return datasets
 
 
-def _doubts(shards: list[ShardFile]) -> list[str]:
+def _warnings(shards: list[ShardFile]) -> list[str]:
     folders = dict.fromkeys(shard.path.parent.name for shard in shards)
     return [
-        *doubts.gaps(shard.label for shard in shards),
-        *doubts.resolutions({shard.label: shard.size for shard in shards}),
+        *lint.gaps(shard.label for shard in shards),
+        *lint.resolutions({shard.label: shard.size for shard in shards}),
         *(
             f"{naming.printable(folder)} is an unfinished TFDS download, and may lack records."
             for folder in filter(files.is_unfinished, folders)
@@ -324,17 +329,17 @@ def _joined_splits(shards: list[ShardFile]) -> list[str]:
         names = list(dict.fromkeys(shard.path.name for shard in held))
         for group in group_files([], names).values():
             splits.update([group.split] if group.split else of_folder)
-            warnings += [] if group.split else doubts.hidden_splits(group.files)
+            warnings += [] if group.split else lint.hidden_splits(group.files)
     if len(splits) > 1:
         return [f"This dataset joins the splits {', '.join(sorted(splits))}."]
     return warnings[:1]
 
 
-def _declared_splits(sidecars: Iterable[Version]) -> list[str]:
+def _declared_splits(sidecars: Iterable[File]) -> list[str]:
     """Those that a TFDS folder or our own writer lists, which may have any names."""
     names = []
     for sidecar in (file for file in sidecars if file.path.name in _SPLIT_SIDECARS):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            splits = json.loads(sidecar.read())["splits"]
+            splits = json.loads(read_whole(sidecar))["splits"]
             names += [str(split["name"]) for split in splits if split["name"]]
     return names

@@ -1,17 +1,34 @@
-"""A dataset's standing in the catalog."""
+"""The entries of a catalog, and indexing the shards of many of them at once."""
 
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
+from shardserve.formats.tally import Tally
+from shardserve.settings import Settings
+from shardserve.storage.cache import Cache
 from shardserve_client.errors import ShardserveError
+from shardserve_client.specs import Spec
 
 from .discovery import Found
-from .snapshot import Snapshot
+from .indexer import Indexer, Interrupted, Shard
+from .schema import Contents
+from .snapshot import Snapshot, take_snapshot
 
 Status = Literal["indexing", "ready", "damaged", "failed"]
 
-_PASSING = {"store_unavailable", "cache_error", "cache_full", "unreadable", "changed"}
+_TRANSIENT = {"store_unavailable", "cache_error", "cache_full", "unreadable", "changed"}
+_MAX_THREADS = 16
+"""Each holds a few descriptors, of which a process may have as few as 256."""
+
+logger = logging.getLogger("shardserve")
+
+_Indexed = Future[tuple[Shard, Tally]]
 
 
 @dataclass
@@ -43,7 +60,7 @@ class Entry:
     @property
     def may_recover(self) -> bool:
         """Whether it failed for a reason that can pass by itself."""
-        return isinstance(self.outcome, ShardserveError) and self.outcome.code in _PASSING
+        return isinstance(self.outcome, ShardserveError) and self.outcome.code in _TRANSIENT
 
     @property
     def progress(self) -> float:
@@ -51,3 +68,90 @@ class Entry:
 
     def report(self, shard: int, bytes_done: int) -> None:
         self.bytes_done[shard] = max(bytes_done, self.bytes_done.get(shard, 0))
+
+
+def index_entries(
+    entries: list[Entry],
+    settings: Settings,
+    cache: Cache,
+    cancelled: threading.Event,
+    repair: Callable[[Entry, Shard], None],
+    force: bool,
+) -> Iterator[tuple[Entry, Snapshot | ShardserveError]]:
+    """An outcome for each entry that has none, a family at a time, until cancelled.
+
+    Indexing waits for locks and stores, so it has threads of its own, and not the executor's.
+    """
+
+    def submit(entry: Entry) -> Iterator[_Indexed]:
+        fits = entry.size <= settings.cache_size
+        for number, file in enumerate(entry.found.shards):
+            indexer = Indexer(file, cache, cancelled, partial(entry.report, number), fits)
+            yield pool.submit(indexer.run, force)
+
+    def take(entry: Entry, own: Contents, family: list[Contents]) -> Snapshot | ShardserveError:
+        skips, repair_shard = settings.on_damage == "skip", partial(repair, entry)
+        try:
+            presets = map(settings.preset, (entry.name, *entry.found.formerly_in))
+            preset: dict[str, Spec] = next(filter(None, presets), {})
+            return take_snapshot(entry.found, own, family, preset, skips, repair_shard, cache)
+        except Exception as error:
+            return _as_failure(entry, error)
+
+    families: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        families[entry.found.family].append(entry)
+    threads = min(settings.threads, _MAX_THREADS)
+    with ThreadPoolExecutor(threads, "shardserve-index") as pool:
+        futures = (f for family in families.values() for entry in family for f in submit(entry))
+        results = _run_ahead(futures, 8 * threads)
+        try:
+            for family in families.values():
+                gathered = [(entry, _gather(entry, results, cancelled)) for entry in family]
+                siblings = [own for _, own in gathered if isinstance(own, Contents)]
+                for entry, own in gathered:
+                    if entry.outcome is None:
+                        yield (
+                            entry,
+                            take(entry, own, siblings) if isinstance(own, Contents) else own,
+                        )
+        except Interrupted:
+            pool.shutdown(cancel_futures=True)
+
+
+def _gather(
+    entry: Entry, results: Iterator[_Indexed], cancelled: threading.Event
+) -> Contents | ShardserveError:
+    contents, failure = Contents(), entry.found.failure
+    for _ in entry.found.shards:
+        if cancelled.is_set():
+            raise Interrupted
+        try:
+            contents.add(*next(results).result())
+        except Interrupted:
+            raise
+        except Exception as error:
+            failure = failure or _as_failure(entry, error)
+    try:
+        contents.kind()
+    except ShardserveError as error:
+        failure = failure or error
+    return failure or contents
+
+
+def _as_failure(entry: Entry, error: Exception) -> ShardserveError:
+    """Whatever goes wrong, the dataset must fail rather than seem to be indexing for ever."""
+    if isinstance(error, ShardserveError):
+        return type(error)(str(error), error.code)  # Its traceback would hold cache slots.
+    logger.error("Indexing %s failed.", entry.name, exc_info=error)
+    return ShardserveError(f"Indexing {entry.name!r} failed: {error!r}.")
+
+
+def _run_ahead(futures: Iterator[_Indexed], count: int) -> Iterator[_Indexed]:
+    """Keep `count` jobs submitted, and no more: each result holds a whole tally."""
+    submitted: deque[_Indexed] = deque()
+    for future in futures:
+        submitted.append(future)
+        if len(submitted) >= count:
+            yield submitted.popleft()
+    yield from submitted

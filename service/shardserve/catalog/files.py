@@ -4,18 +4,17 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from shardserve.formats.framing import find_header
-from shardserve.formats.sniff import Content, sniff
-from shardserve.storage.listing import DISK, Tree, Unlisted, Version
-from shardserve.storage.object_store import Patience
-from shardserve.storage.objects import StoredObject
+from shardserve.formats.sniff import Content
+from shardserve.storage.local import DISK, LocalFile
+from shardserve.storage.protocol import File, Retry, Storage, Unlisted
 from shardserve_client.errors import ShardserveError
 
-from . import published
+from .index import PUBLISHED_FOLDER, published_name
 from .naming import is_named_like_a_shard, printable, without_compression
 
 _SIDECARS = re.compile(
@@ -35,7 +34,7 @@ _MARKERS = re.compile(
     r"|committed|temporary|te?mp)(?![a-z])",
     re.I,
 )
-_NEVER_DATA = {published.FOLDER, ".git", ".hg", ".svn", ".dvc", ".snapshot", ".zfs"}
+_NEVER_DATA = {PUBLISHED_FOLDER, ".git", ".hg", ".svn", ".dvc", ".snapshot", ".zfs"}
 """Folders whose shards, if they have any, are copies of those outside."""
 _EVENTS = re.compile(r"\.tfevents\.")
 _SEARCH_BYTES = 1 << 16
@@ -45,21 +44,28 @@ _SNIFFED_FILES = 8
 
 @dataclass(frozen=True)
 class ShardFile:
-    path: Path
-    """For an object, this only names it."""
+    """A file that discovery takes for a shard."""
+
+    source: File
     label: str
     """What users are shown: its path from the folder that was given."""
-    size: int
-    is_empty: bool
-    stamp: str = ""
-    """Its version when it was found."""
-    remote: StoredObject | None = None
-    published: Version | None = field(default=None, compare=False)
+    is_empty: bool = False
+    published: File | None = field(default=None, compare=False)
     """Its index, if one lies beside it."""
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    @property
+    def size(self) -> int:
+        return self.source.size
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A file or folder that is not served, and why."""
+
     file: str
     reason: str
 
@@ -69,32 +75,32 @@ class LeftOut(Skipped):
 
 
 def walk(
-    root: Path, skipped: list[Skipped], tree: Tree = DISK
+    root: Path, skipped: list[Skipped], storage: Storage = DISK
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder and its files. One that cannot be listed is an error, after all the others."""
     unlisted: Unlisted = {}
     left: dict[Path, str] = {}
-    yield from walk_folders(tree, root, left, unlisted)
+    yield from walk_folders(storage, root, left, unlisted)
     skipped += [Skipped(label_of(folder, root), reason) for folder, reason in left.items()]
     for error in unlisted.values():
         raise error
 
 
 def walk_folders(
-    tree: Tree, root: Path, left: dict[Path, str], unlisted: Unlisted
+    storage: Storage, root: Path, left: dict[Path, str], unlisted: Unlisted
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Links are followed, but no folder is entered twice. `left` gains those not entered."""
     seen = set()
-    for here, subfolders, names in tree.walk(root, unlisted):
-        if (real := tree.identity(here)[0]) in seen:
+    for here, subfolders, names in storage.walk(root, unlisted):
+        if (real := storage.identity(here)[0]) in seen:
             left[here] = "a second way into a folder"
             subfolders.clear()
             continue
         seen.add(real)
         reasons = {name: why for name in sorted(subfolders) if (why := reason_for_folder(name))}
-        left |= {here / name: why for name, why in reasons.items() if name != published.FOLDER}
+        left |= {here / name: why for name, why in reasons.items() if name != PUBLISHED_FOLDER}
         entered = set(subfolders) - reasons.keys()
-        subfolders[:] = sorted(entered, key=lambda name: (tree.identity(here / name)[1], name))
+        subfolders[:] = sorted(entered, key=lambda name: (storage.identity(here / name)[1], name))
         yield here, [here / name for name in names]
 
 
@@ -109,32 +115,34 @@ def is_unfinished(folder_name: str) -> bool:
     return bool(_UNFINISHED_FOLDER.search(folder_name))
 
 
-def skipped_folder(tree: Tree, folder: Path, root: Path, reason: str) -> Skipped:
+def skipped_folder(storage: Storage, folder: Path, root: Path, reason: str) -> Skipped:
     is_searched = reason == reason_for_folder(folder.name) and folder.name not in _NEVER_DATA
-    kind = LeftOut if is_searched and _has_records_below(tree, folder) else Skipped
+    kind = LeftOut if is_searched and _has_records_below(storage, folder) else Skipped
     return kind(label_of(folder, root), reason)
 
 
-def _has_records_below(tree: Tree, folder: Path) -> bool:
+def _has_records_below(storage: Storage, folder: Path) -> bool:
     """Judged by a sample, since a hidden folder may be as large as a virtual environment."""
     with contextlib.suppress(ShardserveError):
-        walked = islice(tree.walk(folder, {}), _SEARCH_FILES)
+        walked = islice(storage.walk(folder, {}), _SEARCH_FILES)
         files = islice((here / name for here, _, names in walked for name in names), _SEARCH_FILES)
         likely = sorted(
             (path for path in files if not _SIDECARS.search(path.name)),
             key=lambda path: not is_named_like_a_shard(path.name),
         )
-        return any(_has_records(tree, path) for path in likely[:_SNIFFED_FILES])
+        return any(_has_records(storage, path) for path in likely[:_SNIFFED_FILES])
     return False
 
 
-def _has_records(tree: Tree, path: Path) -> bool:
+def _has_records(storage: Storage, path: Path) -> bool:
     """Of a skipped file. Sidecars in a store are not opened, which would cost a request each."""
-    found = tree.version(path)
-    if not found or not found.size or (found.remote and _SIDECARS.search(path.name)):
+    found = storage.file(path)
+    if not found or not found.size or (not found.local_path and _SIDECARS.search(path.name)):
         return False
     with contextlib.suppress(ShardserveError):  # A temporary object may be gone already.
-        return bool((content := _content(tree, path)) and content.is_shard and not content.is_empty)
+        return bool(
+            (content := _content(storage, path)) and content.is_shard and not content.is_empty
+        )
     return False
 
 
@@ -142,24 +150,26 @@ def label_of(path: Path, root: Path) -> str:
     return printable(path.relative_to(root).as_posix())
 
 
-def named_file(tree: Tree, path: Path, root: Path) -> ShardFile:
+def named_file(storage: Storage, path: Path, root: Path) -> ShardFile:
     """A file that the user named is a shard, or else damage."""
-    return _shard_file(tree, path, root, _content(tree, path))
+    return _shard_file(storage, path, root, _content(storage, path))
 
 
 def choose_shards(
-    tree: Tree, paths: Iterable[Path], root: Path, skipped: list[Skipped]
+    storage: Storage, paths: Iterable[Path], root: Path, skipped: list[Skipped]
 ) -> list[ShardFile]:
     """The shards among one folder's files, with those that ought to be shards and are not."""
     reasons = {path: _reason_by_name(path.name) for path in sorted(paths)}
     candidates = [path for path, reason in reasons.items() if not reason]
     for path, reason in reasons.items():
         if reason:
-            kind = LeftOut if _has_records(tree, path) else Skipped
+            kind = LeftOut if _has_records(storage, path) else Skipped
             skipped.append(kind(label_of(path, root), reason))
     for path in candidates[:1]:  # Lists the published indexes once, rather than on each thread.
-        _published(tree, tree.version(path))
-    contents = dict(zip(candidates, tree.map(partial(_content, tree), candidates), strict=True))
+        _published(storage, storage.file(path))
+    contents = dict(
+        zip(candidates, storage.map(partial(_content, storage), candidates), strict=True)
+    )
 
     valid = [path for path, found in contents.items() if found and found.is_shard]
     filled = [path for path in valid if (found := contents[path]) and not found.is_empty]
@@ -169,8 +179,8 @@ def choose_shards(
     for path, content in contents.items():
         if path not in data and _EVENTS.search(path.name):
             reason = "TensorBoard events"
-        elif path in data or _ought_to_be_a_shard(tree, path, content, patterns):
-            shards.append(_shard_file(tree, path, root, content))
+        elif path in data or _ought_to_be_a_shard(storage, path, content, patterns):
+            shards.append(_shard_file(storage, path, root, content))
             continue
         elif content is None or content.is_empty:
             reason = "empty" if content else "unreadable"
@@ -179,7 +189,7 @@ def choose_shards(
         may_hold_records = (
             (content.is_shard and not content.is_empty)
             if content
-            else (tree.version(path) and not _OTHER_FORMATS.search(path.name))
+            else (storage.file(path) and not _OTHER_FORMATS.search(path.name))
         )
         skipped.append((LeftOut if may_hold_records else Skipped)(label_of(path, root), reason))
     return shards
@@ -195,34 +205,22 @@ def _reason_by_name(name: str) -> str | None:
     return "a sidecar" if _SIDECARS.search(name) else None
 
 
-def _published(tree: Tree, found: Version | None) -> Version | None:
-    return found and tree.version(published.path_of(found.path, found.stamp))
+def _published(storage: Storage, found: File | None) -> File | None:
+    return found and storage.file(found.path.parent / published_name(found))
 
 
-def _content(tree: Tree, path: Path) -> Content | None:
-    if (found := tree.version(path)) is None:
+def _content(storage: Storage, path: Path) -> Content | None:
+    if (found := storage.file(path)) is None:
         return None
-    if found.remote:  # A published index says how its shard is compressed.
-        return Content("none", is_shard=True) if _published(tree, found) else _glance(found.remote)
-    try:
-        with tree.open(path) as file:
-            return sniff(file)
-    except OSError:
-        return None
+    if not found.local_path and _published(storage, found):  # This spares a request.
+        return Content("none", is_shard=True)
+    return found.sniff()
 
 
-@lru_cache(1 << 18)
-def _glance(found: StoredObject) -> Content:
-    """Remembered, or each reload would cost a request for each object."""
-    with found.open(Patience(5)) as file:
-        return sniff(file)
-
-
-def _shard_file(tree: Tree, path: Path, root: Path, content: Content | None) -> ShardFile:
-    if not content or not (found := tree.version(path)):
-        return ShardFile(path, label_of(path, root), 0, False)
-    label, index = label_of(path, root), _published(tree, found)
-    return ShardFile(path, label, found.size, content.is_empty, found.stamp, found.remote, index)
+def _shard_file(storage: Storage, path: Path, root: Path, content: Content | None) -> ShardFile:
+    if not content or not (found := storage.file(path)):
+        return ShardFile(LocalFile(path), label_of(path, root))  # Indexing it will say why not.
+    return ShardFile(found, label_of(path, root), content.is_empty, _published(storage, found))
 
 
 def _patterns(name: str) -> set[str]:
@@ -232,7 +230,7 @@ def _patterns(name: str) -> set[str]:
 
 
 def _ought_to_be_a_shard(
-    tree: Tree, path: Path, content: Content | None, patterns: set[str]
+    storage: Storage, path: Path, content: Content | None, patterns: set[str]
 ) -> bool:
     """Skipping a shard whose first bytes are damaged would shorten the dataset in silence."""
     if path.name.startswith("_"):
@@ -245,5 +243,5 @@ def _ought_to_be_a_shard(
         return True
     if content is None or content.looks_like or content.is_empty:
         return False
-    with tree.open(path) as file:
-        return find_header(file.read(_SEARCH_BYTES)) >= 0
+    found = storage.file(path)
+    return found is not None and find_header(found.read(0, _SEARCH_BYTES, Retry(5))) >= 0

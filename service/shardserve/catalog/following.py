@@ -56,7 +56,7 @@ class _State:
 
 
 def serve_follower(catalog: Catalog, connection: Connection) -> None:
-    """Answer one worker until it exits."""
+    """Respond to one worker until it exits."""
     held: dict[Key, Any] = {}  # Kept alive while the worker knows them, so that no id is reused.
     with connection, contextlib.suppress(EOFError, OSError):
         while True:
@@ -151,7 +151,7 @@ class Follower(BaseCatalog):
         self.retired.snapshots = retired
         self.skipped, self.is_reloading = parts[state.skipped], state.is_reloading
         # Progress moves within a generation, so a catalog that is indexing is always stale.
-        self._current = state.generation if self.is_settled else None
+        self._current = state.generation if self.is_indexed else None
 
     def _opened(self, key: Key, part: Any) -> Any:
         if not isinstance(part, Snapshot):
@@ -161,7 +161,7 @@ class Follower(BaseCatalog):
         return replace(part, shards=shards, reader=reader)
 
     def _repair(self, key: Key, shard: Shard) -> None:
-        if self.repairs.mend(shard):
+        if self.repairs.run(shard):
             return
         with self._lock:
             if isinstance(snapshot := self._parts.get(key), Snapshot) and shard in snapshot.shards:

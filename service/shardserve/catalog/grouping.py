@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from . import doubts
+from . import lint
 from .naming import SEPARATORS, ShardSet, dotted, numbered, sets_of, split_of, stem_of, word_pattern
 from .splits import cores, is_training, own_splits, words_in
 
@@ -154,7 +154,7 @@ def _warn_of_strays(loose: list[Group], strays: Sequence[str]) -> None:
     for group in loose:
         group.warnings.append(
             f"Of the folder's {sum(len(group.files) for group in loose):,} files, only "
-            f"{doubts.listed(strays)} {'has' if len(strays) == 1 else 'have'} a split's word in "
+            f"{lint.listed(strays)} {'has' if len(strays) == 1 else 'have'} a split's word in "
             f"the name, perhaps by chance. {outcome}"
         )
 
@@ -165,12 +165,12 @@ def _warn_of_joins(loose: list[Group]) -> None:
         is_repeated = sum(len(own.keys() & other.keys()) > 1 for _, other in variants) > 1
         if len(own) > 1 and ("" in own or is_repeated):
             group.warnings.append(
-                f"{doubts.listed(list(own.values()))} look like different sets, but are one "
+                f"{lint.listed(list(own.values()))} look like different sets, but are one "
                 "dataset; give the paths of those that you want."
             )
     for group in loose:
         if not group.split:
-            group.warnings += doubts.hidden_splits(group.files)
+            group.warnings += lint.hidden_splits(group.files)
 
 
 def _variants(group: Group) -> dict[str, str]:

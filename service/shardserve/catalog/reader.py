@@ -6,7 +6,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +19,8 @@ from shardserve.execution.memory import claim, require_within_limit
 from shardserve.formats.columns import ColumnSizes, Request, Tallies, parse_columns
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
 from shardserve.native import Status
-from shardserve.storage.cache import Cache, stamp_of
+from shardserve.storage.cache import Cache
+from shardserve.storage.fetcher import Fetcher, Spans
 from shardserve_client.core.columns import Column
 from shardserve_client.core.source import describe_place
 from shardserve_client.errors import (
@@ -29,19 +30,11 @@ from shardserve_client.errors import (
     UnavailableError,
 )
 
-from .fetcher import Fetcher
+from .index import OFFSET_MASK, masks_of
 from .indexer import Shard
-from .seals import seal_of, seals_of
-
-MAX_BATCH_BYTES = 2 << 30
 
 _NEIGHBOURHOOD = 4096
 """Index entries that are worth reading together."""
-_RUN_GAP = 4
-"""Records so near each other, as a filter leaves them, count as one run."""
-_MIN_RUN = 8
-_ADVICE_BYTES = 128 << 10
-"""Linux cuts advice to the device's read-ahead, which may be this little."""
 _SMALL_BATCH_BYTES = 4 << 20
 """A batch that cannot take more is not worth measuring."""
 _ROW_BYTES = 24
@@ -68,7 +61,7 @@ class Place(NamedTuple):
 
 
 class Reader:
-    """Every read is checked against the index, so a shard that has changed is never served.
+    """A dataset's records, by number. Each is checked against the index as it is read.
 
     `repair` is given a shard whose cached files have gone bad, and makes them anew or raises.
     """
@@ -80,12 +73,11 @@ class Reader:
         self.repair = repair
         self._starts = [0, *accumulate(shard.summary.records for shard in shards)]
         self.last_read = time.monotonic()
-        is_remote = any(shard.file.remote for shard in shards)
-        self.fetcher = Fetcher(shards, self._starts, cache) if is_remote else None
+        self.fetcher = Fetcher((shard.data for shard in shards if shard.summary.records), cache)
         self.handle = self._open() if native.enabled else None
 
     def _open(self) -> "native.kernels.Handle":
-        files = [(bytes(s.data), bytes(s.slot.index), s.summary.records) for s in self._shards]
+        files = [(bytes(s.data.path), bytes(s.slot.index), s.summary.records) for s in self._shards]
         return native.kernels.open_shards(tuple(files), _max_maps())
 
     def __len__(self) -> int:
@@ -102,7 +94,11 @@ class Reader:
 
     def fetch(self, indices: NDArray[np.int64]) -> bool:
         """Bring those records into the cache, and say whether any was missing."""
-        return bool(self.fetcher and self.fetcher.fetch(indices))
+        return self.fetcher.fetch(self._spans(indices))
+
+    def fetch_ahead(self, indices: NDArray[np.int64], is_awaited: bool) -> None:
+        """The same for records that will be read soon. Numbers out of range are ignored."""
+        self.fetcher.fetch_ahead(list(self._spans(indices)), is_awaited)
 
     def size_of(self, indices: NDArray[np.int64]) -> int:
         """The bytes of those records, framing included."""
@@ -110,32 +106,27 @@ class Reader:
             return size
         for index in indices[(indices < 0) | (indices >= len(self))][:1].tolist():
             raise self._no_record(index)
-        ordered = np.sort(indices)
-        groups = self._groups(ordered, np.diff(ordered // _NEIGHBOURHOOD) > 0)
-        return sum(
-            self._mending(partial(_stored_size, shard, numbers), shard, shard.file.label)
-            for shard, numbers in groups
+        spans = (
+            self._repairing(partial(_spans_of, shard, numbers), shard, shard.file.label)
+            for shard, numbers in self._by_shard(indices)
         )
+        return sum(int((stops - starts).sum()) for _, starts, stops in spans)
 
-    def read_ahead(self, ordered: NDArray[np.int64]) -> None:
-        """Have the disk start on the runs among these records. Faults are left to the reading."""
-        if not hasattr(os, "posix_fadvise"):
-            return
-        for shard, numbers in self._groups(ordered, np.diff(ordered) > _RUN_GAP, _MIN_RUN):
-            first, last = (_entry(shard, int(number)) for number in numbers[[0, -1]])
-            if first and last:
-                _advise(shard.data, first[0], last[0] + FRAMING_SIZE + last[1])
+    def _spans(self, indices: NDArray[np.int64]) -> Iterator[Spans]:
+        """A corrupt index is passed over. Reading meets it, and has it rebuilt."""
+        for shard, numbers in self._by_shard(indices):
+            if spans := _spans_of(shard, numbers):
+                yield spans
 
-    def _groups(
-        self, ordered: NDArray[np.int64], breaks: NDArray[np.bool_], least: int = 1
-    ) -> Iterator[tuple[Shard, NDArray[np.int64]]]:
-        """Cut the records at `breaks` and between shards, and number each group in its shard."""
-        shards = np.searchsorted(self._starts, ordered, "right") - 1
-        cuts = np.flatnonzero(breaks | (np.diff(shards) > 0)) + 1
-        for start, end in pairwise([0, *cuts.tolist(), len(ordered)]):
-            if end - start >= least:
-                which = shards[start]
-                yield self._shards[which], ordered[start:end] - self._starts[which]
+    def _by_shard(self, indices: NDArray[np.int64]) -> Iterator[tuple[Shard, NDArray[np.int64]]]:
+        """The records of each shard, sorted and numbered within it."""
+        ordered = np.sort(indices)
+        edges = np.searchsorted(ordered, self._starts)
+        for which in np.flatnonzero(np.diff(edges)).tolist():
+            yield (
+                self._shards[which],
+                ordered[edges[which] : edges[which + 1]] - self._starts[which],
+            )
 
     def place(self, index: int) -> Place:
         if not 0 <= index < len(self):
@@ -143,16 +134,16 @@ class Reader:
         which = bisect_right(self._starts, index) - 1
         shard, number = self._shards[which], index - self._starts[which]
         where = f"{shard.file.label}, record {number}"
-        offset, length, expected = self._mending(lambda: _entry(shard, number), shard, where)
+        offset, length, expected = self._repairing(lambda: _entry(shard, number), shard, where)
         dropped = sum(damage.offset < offset for damage in shard.summary.damage)
         return Place(shard, number + dropped, offset, length, expected)
 
     def record(self, index: int) -> bytes:
         place = self.place(index)
-        if (record := self._sound_record(index, place)) is not None:
+        if (record := self._valid_record(index, place)) is not None:
             return record
-        return self._mending(
-            lambda: self._sound_record(index, self.place(index)), place.shard, place
+        return self._repairing(
+            lambda: self._valid_record(index, self.place(index)), place.shard, place
         )
 
     def remap(self, stale: object) -> None:
@@ -160,28 +151,24 @@ class Reader:
         if self.handle is stale:
             self.handle = self._open()
 
-    def _sound_record(self, index: int, place: Place) -> bytes | None:
-        shard, start = place.shard, place.offset + HEADER_SIZE
+    def _valid_record(self, index: int, place: Place) -> bytes | None:
+        data, start = place.shard.data, place.offset + HEADER_SIZE
         for _ in range(2):  # A disk or a network mount may get it right the second time.
-            if place.holds(record := _read_at(shard.data, start, place.length)):
+            if place.holds(record := _read_at(data.path, start, place.length)):
                 return record
-            if self.fetcher and shard.file.remote:
-                self.fetcher.fetch(np.array([index]))
-        if self.fetcher and shard.file.remote:
-            self.fetcher.forget(shard, (start, start + place.length))
-            if place.holds(record := self.fetcher.read(shard, start, start + place.length)):
-                return record
-        return None
+            self.fetch(np.array([index]))
+        record = self.fetcher.read_past_cache(data, start, start + place.length)
+        return record if place.holds(record) else None
 
     def _no_record(self, index: int) -> RecordIndexError:
         return RecordIndexError(f"There is no record {index}: the dataset has {len(self):,}.")
 
-    def _mending(self, read: Callable[[], T | None], shard: Shard, where: object) -> T:
+    def _repairing(self, read: Callable[[], T | None], shard: Shard, where: object) -> T:
         """If the shard is as it was, the cache is at fault."""
         if (found := read()) is not None:
             return found
         try:
-            changed = not shard.file.remote and stamp_of(shard.file.path) != shard.slot.stamp
+            changed = shard.file.source.current().stamp != shard.slot.stamp
         except OSError as error:
             message = f"{where}: the file cannot be read ({error.strerror})."
             raise DataError(message, "changed") from None
@@ -273,30 +260,23 @@ def _entry(shard: Shard, number: int) -> tuple[int, int, int] | None:
     if len(data) < ENTRY.size:
         return None
     offset, length, expected = ENTRY.unpack(data)
-    offset ^= seal_of(number)
+    offset ^= (number + 1) * OFFSET_MASK % 2**64
     return (offset, length, expected) if offset + FRAMING_SIZE + length <= shard.size else None
 
 
-def _stored_size(shard: Shard, numbers: NDArray[np.int64]) -> int | None:
-    """Of records that lie near each other, in order."""
-    first, count = int(numbers[0]), int(numbers[-1] - numbers[0]) + 1
-    data = _read_at(shard.slot.index, first * ENTRY.size, count * ENTRY.size)
-    if len(data) < count * ENTRY.size:
-        return None
-    entries = np.frombuffer(data, ENTRY_DTYPE)[numbers - first]
-    offsets, sizes = (
-        entries["offset"] ^ seals_of(numbers),
-        entries["length"].astype(np.uint64) + FRAMING_SIZE,
-    )
-    is_sound = ((offsets < shard.size) & (offsets + sizes <= shard.size)).all()
-    return int(sizes.sum()) if is_sound else None
-
-
-def _advise(path: Path, start: int, end: int) -> None:
-    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
-        for at in range(start, end, _ADVICE_BYTES):
-            size = min(_ADVICE_BYTES, end - at)
-            os.posix_fadvise(file.fileno(), at, size, os.POSIX_FADV_WILLNEED)
+def _spans_of(shard: Shard, numbers: NDArray[np.int64]) -> Spans | None:
+    """Where a shard's records lie, given in order; None if its index is corrupt."""
+    parts = []
+    for near in np.split(numbers, np.flatnonzero(np.diff(numbers // _NEIGHBOURHOOD)) + 1):
+        first, count = int(near[0]), int(near[-1] - near[0]) + 1
+        data = _read_at(shard.slot.index, first * ENTRY.size, count * ENTRY.size)
+        if len(data) < count * ENTRY.size:
+            return None
+        parts.append(np.frombuffer(data, ENTRY_DTYPE)[near - first])
+    entries, size = np.concatenate(parts), shard.size
+    starts = np.minimum(entries["offset"] ^ masks_of(numbers), size).astype(np.int64)
+    stops = starts + entries["length"] + FRAMING_SIZE
+    return (shard.data, starts, stops) if stops.max() <= size else None
 
 
 def _read_at(path: Path, offset: int, size: int) -> bytes:

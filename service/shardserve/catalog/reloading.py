@@ -22,7 +22,7 @@ logger = logging.getLogger("shardserve")
 
 
 @contextlib.contextmanager
-def kept_up(catalog: Catalog) -> Iterator[None]:
+def maintained(catalog: Catalog) -> Iterator[None]:
     """Starts the catalog and closes it. Entered on the main thread, this also handles SIGHUP."""
     catalog.cache.outage_seconds = catalog.repairs.wait_seconds = OUTAGE_SECONDS
     wakes: SimpleQueue[bool] = SimpleQueue()  # Safe in a signal handler. False means stop.
@@ -35,12 +35,12 @@ def kept_up(catalog: Catalog) -> Iterator[None]:
         stack.enter_context(catalog)
         stack.callback(wakes.put, False)
         threading.Thread(
-            target=_keep_up, args=(catalog, lease, wakes), name="shardserve-upkeep", daemon=True
+            target=_maintain, args=(catalog, lease, wakes), name="shardserve-reload", daemon=True
         ).start()
         yield
 
 
-def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
+def _maintain(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
     interval = catalog.settings.reload_seconds
     due, is_asked, leased = _next_reload(interval), False, None
     retry_at, pause = 0.0, 1.0
@@ -58,7 +58,7 @@ def _keep_up(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
             is_asked = True
         if time.time() >= due:
             due, is_asked = _next_reload(interval), True
-        if not (catalog.is_settled and wakes.empty()):
+        if not (catalog.is_indexed and wakes.empty()):
             continue
         codes = {e.trouble.code for e in catalog.entries.values() if e.trouble and e.may_recover}
         if is_asked or (codes and time.monotonic() >= retry_at):

@@ -7,23 +7,24 @@ from concurrent import futures
 from pathlib import Path
 
 from shardserve.storage.cache import Cache
-from shardserve.storage.objects import in_background
+from shardserve.storage.threads import in_background
 from shardserve_client.errors import UnavailableError
 
-from .builder import Cancelled
-from .indexer import Indexer, Shard
+from .indexer import Indexer, Interrupted, Shard
 
 logger = logging.getLogger("shardserve")
 
 
 class Repairs:
+    """The repairs under way: one for a shard, which goes on after its readers have left."""
+
     def __init__(self, cache: Cache, cancelled: threading.Event) -> None:
         self.wait_seconds: float | None = None
         """After so long, a reader is told to come back, and the work goes on."""
         self._cache, self._cancelled = cache, cancelled
         self._running: dict[tuple[int, Path], futures.Future[bool]] = {}
 
-    def mend(self, shard: Shard) -> bool:
+    def run(self, shard: Shard) -> bool:
         """False if the shard turns out to hold other records than its index said."""
         key = os.getpid(), shard.slot.index  # Another process's threads would never finish.
 
@@ -32,17 +33,17 @@ class Repairs:
                 self._running.pop(key, None)
 
         if (work := self._running.get(key)) is None:
-            work = self._running[key] = in_background("repair", lambda: self._mend(shard))
+            work = self._running[key] = in_background("repair", lambda: self._rebuild(shard))
             work.add_done_callback(forget_success)
         if not futures.wait([work], self.wait_seconds).done:
             raise UnavailableError(f"{shard.file.label} is being indexed again.", "indexing")
         self._running.pop(key, None)  # A failure stays until now, so that someone hears of it.
         return work.result()
 
-    def _mend(self, shard: Shard) -> bool:
+    def _rebuild(self, shard: Shard) -> bool:
         logger.warning("Rebuilding what the cache holds for %s.", shard.file.label)
         try:
-            mended = Indexer(shard.file, self._cache, self._cancelled, lambda done: None).mend()
-        except Cancelled:
+            rebuilt = Indexer(shard.file, self._cache, self._cancelled).repair()
+        except Interrupted:
             raise UnavailableError("The server is shutting down.", "shutting_down") from None
-        return mended.slot.index == shard.slot.index
+        return rebuilt.slot.index == shard.slot.index

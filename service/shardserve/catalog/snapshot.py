@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from shardserve.formats.columns import Request, Tallies
-from shardserve.formats.shard import Damage
+from shardserve.formats.scanner import Damage
 from shardserve.formats.sniff import format_named_by, is_placeholder
 from shardserve.storage.cache import Cache, digest
+from shardserve.storage.protocol import read_whole
 from shardserve_client.core.columns import Layout
 from shardserve_client.core.schema import Schema, find_feature
 from shardserve_client.core.source import Description, describe_place
@@ -28,6 +29,8 @@ _MAX_SIDECAR_BYTES = 64 << 20
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    """A dataset's schema, shards and reader."""
+
     name: str
     fingerprint: str
     schema: Schema
@@ -65,7 +68,7 @@ class Snapshot:
             return None
         others = self.damage_count - 1
         more = f" There {'is' if others == 1 else 'are'} {others:,} more." if others else ""
-        advice = "With --on-damage skip, the sound records are served."
+        advice = "With --on-damage skip, the valid records are served."
         return DataError(
             f"{self.name!r} is damaged: {describe_damage(*first)}.{more} "
             f"{advice if self.records else 'It has no valid record.'}",
@@ -147,8 +150,8 @@ def _refuse_other_formats(contents: Contents, skips_damage: bool) -> None:
 def _refine(
     found: Found, schema: Schema, cache: Cache
 ) -> tuple[Schema, dict[str, Spec], list[str]]:
-    """The sidecars of objects are read from passing copies, laid out as they are in the store."""
-    if not any(file.remote for file in found.shards):
+    """The sidecars of objects are read from temporary copies, laid out as they are in the store."""
+    if all(file.source.local_path for file in found.shards):
         return refine([file.path for file in found.shards], schema)
     with cache.writing(), tempfile.TemporaryDirectory(dir=cache.folder) as scratch:
 
@@ -156,10 +159,10 @@ def _refine(
             return Path(scratch, digest(bytes(path.parent)), path.name)
 
         for sidecar in found.sidecars:
-            if sidecar.remote and sidecar.size <= _MAX_SIDECAR_BYTES:
+            if not sidecar.local_path and sidecar.size <= _MAX_SIDECAR_BYTES:
                 local(sidecar.path).parent.mkdir(exist_ok=True)
-                local(sidecar.path).write_bytes(sidecar.read())
-        return refine([local(f.path) if f.remote else f.path for f in found.shards], schema)
+                local(sidecar.path).write_bytes(read_whole(sidecar))
+        return refine([f.source.local_path or local(f.path) for f in found.shards], schema)
 
 
 def _identical(shards: Sequence[Shard]) -> list[str]:

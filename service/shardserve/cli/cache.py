@@ -1,4 +1,4 @@
-"""`shardserve cache`."""
+"""The `shardserve cache` command."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from shardserve.catalog import usage
 from shardserve.settings import load_settings
+from shardserve.storage import usage
 from shardserve.storage.cache import Cache
 from shardserve_client.errors import RequestError
 

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from typer import Option
 
 from shardserve.api.routes.datasets import DatasetInfo, SchemaInfo
-from shardserve.catalog import portable
+from shardserve.catalog import published
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.snapshot import describe_damage
 from shardserve_client.core.schema import HEADINGS, feature_cells
@@ -66,7 +66,9 @@ def index(
     _list(catalog, as_json)
     console.say(f"The indexes are in {catalog.cache.folder}.")
     if publish:
-        written = portable.publish(s for snapshot in snapshots_of(catalog) for s in snapshot.shards)
+        written = published.publish(
+            s for snapshot in snapshots_of(catalog) for s in snapshot.shards
+        )
         console.say(f"Published the index of {console.counted(written, 'new or changed shard')}.")
     conclude(catalog, fails_on_damage=True)
 

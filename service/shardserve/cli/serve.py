@@ -73,7 +73,7 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
         catalog = Catalog(converted(settings))
         if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
             raise DataError(f"There are no records in {', '.join(settings.sources())}.")
-        catalog.on_settled = _announce
+        catalog.on_indexed = _announce
         url = server.url_of(listener, settings)
         console.say(f"Shardserve {__version__}, parser: {native.describe()}")
         say_skipped(catalog)

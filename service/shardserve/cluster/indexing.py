@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.files import ShardFile
-from shardserve.catalog.portable import build_index, has_index, install_index
+from shardserve.catalog.published import build_index, has_index, install_index
 from shardserve_client.errors import DataError
 
 from .tasks import Cluster
@@ -14,7 +14,8 @@ def index_shards(cluster: Cluster, catalog: Catalog, on_progress: Callable[[floa
     """Each index is kept as it arrives, so a run that is stopped loses little."""
     files = [file for entry in catalog.entries.values() for file in entry.found.shards]
     wanted = [file for file in files if _needs_reading(catalog, file)]
-    one_of_each_folder = {file.path.parent: file.path for file in wanted if not file.remote}
+    paths = filter(None, (file.source.local_path for file in wanted))
+    one_of_each_folder = {path.parent: path for path in paths}
     cluster.require_visible(list(one_of_each_folder.values()))
     done, total = 0, max(1, sum(file.size for file in wanted))
     for file, index in zip(wanted, cluster.map(_build, wanted), strict=True):

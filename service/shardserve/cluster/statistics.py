@@ -4,7 +4,6 @@ Nodes summarize the same chunks of records as one process would, and this one ad
 in the same order, so even the estimates come out the same.
 """
 
-import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +70,7 @@ def _parts(snapshot: Snapshot) -> Iterator[_Part]:
 def _summarize_part(part: _Part) -> list[tuple[int, list[ChunkSummary]]]:
     settings = load_settings()
     cache = Cache(settings.cache_dir, settings.cache_size)
-    shards = [Indexer(f, cache, threading.Event(), lambda done: None).run()[0] for f in part.files]
+    shards = [Indexer(f, cache).run()[0] for f in part.files]
     for shard, expected in zip(shards, part.digests, strict=True):
         if shard.summary.digest != expected:
             raise DataError(f"{shard.file.label} holds other records on a Ray node.", "changed")

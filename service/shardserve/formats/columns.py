@@ -93,10 +93,12 @@ def parse_columns(records: Iterable[bytes], requests: Sequence[Request]) -> list
 
 
 class _Misfit(Exception):
-    pass
+    """A feature that does not fit its layout."""
 
 
 class _ColumnBuilder:
+    """A column that grows a record at a time."""
+
     def __init__(self, request: Request) -> None:
         self.request, self._layout = request, request.layout
         self._keeps_steps = request.is_list and request.layout.keep_steps

@@ -33,7 +33,7 @@ _OUTPUT_BYTES = 1 << 20
 
 
 class InflateError(Exception):
-    """Raised once everything that could be inflated has been given."""
+    """A corrupt or truncated stream. It is raised after all that could be inflated."""
 
 
 def compression_by_magic(head: bytes) -> Compression | None:
@@ -61,6 +61,14 @@ def inflate(
     return _inflate_streams(file, compression, piece)
 
 
+def contents(file: BinaryIO, compression: Compression) -> Iterator[bytes]:
+    """The same for a file that may be uncompressed."""
+    if compression != "none":
+        return inflate(file, compression)
+    file.seek(0)
+    return iter(lambda: file.read(_OUTPUT_BYTES), b"")
+
+
 def _inflate_blocks(file: BinaryIO, codec: hadoop.Codec, piece: int) -> Iterator[bytes]:
     try:
         for chunk in hadoop.read_chunks(file, codec):
@@ -84,13 +92,13 @@ def _inflate_streams(file: BinaryIO, compression: Compression, piece: int) -> It
 
     # A failing call keeps its output to itself. So go again, a byte at a time near the fault,
     # and with zlib, whose verdict TensorFlow shares.
-    def read_warily() -> bytes:
+    def read_slowly() -> bytes:
         return file.read(max(1, min(step, trouble - file.tell())))
 
     file.seek(0)
     pending, fault = bytearray(), None
     try:
-        for data in _streams(zlib, compression, read_warily, piece):
+        for data in _streams(zlib, compression, read_slowly, piece):
             pending += data[given:]
             given = max(0, given - len(data))
             if len(pending) >= piece:

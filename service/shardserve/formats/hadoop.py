@@ -23,7 +23,7 @@ _MAX_EMPTY_BLOCKS = 1023
 
 
 class BlockError(Exception):
-    """The blocks are corrupt. An `EOFError` says that they are cut short."""
+    """An error for corrupt blocks. An `EOFError` says that they are cut short."""
 
 
 def suspected_codec(head: bytes) -> Codec | None:

@@ -60,6 +60,8 @@ _NOT_TFRECORD = "this is not a TFRecord file; it looks like "
 
 @dataclass(frozen=True)
 class Content:
+    """What a file's first bytes say that it is."""
+
     compression: Compression
     is_shard: bool
     is_empty: bool = False

@@ -21,6 +21,8 @@ def widen(first: Range, second: Range) -> Range:
 
 @dataclass
 class FeatureTally:
+    """The counts and ranges of one feature."""
+
     key: bytes
     is_list: bool
     present: int = 0
@@ -66,7 +68,7 @@ class FeatureTally:
 
 @dataclass
 class Tally:
-    """Of any number of records. Empty ones count as none of the first three."""
+    """The tally of any number of records. Empty ones count as none of the first three."""
 
     examples: int = 0
     """Records with a key and its value."""

@@ -26,9 +26,9 @@ from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 from .batch import BatchColumns, Rows
 from .bucketing import Bucketer
 from .lengths import Lengths
-from .lookahead import with_lookahead
 from .packing import Packer
 from .plan import Plan
+from .prefetch import prefetcher_of
 from .shuffle import Shuffle
 from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
@@ -47,8 +47,8 @@ class Job:
     def __init__(self, data: Snapshot | Lookup, plan: Plan) -> None:
         self.plan = plan
         self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
-        resolved = resolve(plan.view, partial(_find, data, plan))
-        self._view = view = with_lookahead(resolved, self._shuffle)
+        self._view = view = resolve(plan.view, partial(_find, data, plan))
+        self._prefetcher = prefetcher_of(view, self._shuffle)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
         self.fingerprint = joint_fingerprint([snapshot.fingerprint for snapshot in self.snapshots])
@@ -118,6 +118,7 @@ class Job:
             if decoders:
                 require_within_limit(count * decoders.row_bytes, count)
             claim(2 * rows.cursors.nbytes)
+            self._prefetcher.fetch(rows.cursors)
             records = self._records(rows.cursors)
             columns = self._read(records)
             meter.records += count

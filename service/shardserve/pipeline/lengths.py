@@ -7,6 +7,7 @@ import numpy as np
 from shardserve.execution.executor import executor
 from shardserve_client.core.schema import find_feature
 
+from .prefetch import prefetcher_of
 from .shuffle import Shuffle
 from .views.feature_column import FeatureColumn, layout_of
 from .views.mix import Epochs
@@ -28,7 +29,7 @@ class Lengths:
     ) -> None:
         self.count, self.shuffle = view.count, shuffle
         self.key = (view.key, shuffle, tuple(names), tuple(of_values), unit)
-        self._view = view
+        self._view, self._prefetcher = view, prefetcher_of(view, shuffle)
         self._features = [
             measured_in(find_feature(view.table.schema, name), unit) for name in names
         ]
@@ -37,6 +38,7 @@ class Lengths:
 
     def read(self, epoch: int, start: int, stop: int) -> Numbers:
         """A row for each feature, of the lengths at those positions."""
+        self._prefetcher.fetch(np.array([[epoch, start], [epoch, stop - 1]]))
         records = self._view.records(np.arange(start, stop), epoch, self.shuffle)
         lengths = np.empty((len(self._features), len(records)), np.int64)
         size = self._view.table.rows_at_once()

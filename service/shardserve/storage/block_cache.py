@@ -1,9 +1,9 @@
-"""Mirrors of objects, and the ledger that keeps them within a budget.
+"""The block cache: ranges of objects, kept on the local disk within a budget.
 
-A mirror is a sparse file as long as its object, holding only the ranges that have been fetched,
-so the kernels read it as they would the shard. Evicting a range punches a hole. The ledger, which
+Each object has a sparse file of its own length, holding only the ranges that have been fetched,
+so the kernels read it as they would the shard. Evicting a range punches a hole. A database, which
 all processes share, lists the ranges. It is only advice: every record that is read is checked
-against the index, and a hole fails that check.
+against the index.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ T = TypeVar("T")
 Range = tuple[int, int]
 
 FORMAT_VERSION = 1
+SPARSE_SUFFIX = ".mirror"
 MAX_RANGE_BYTES = 1 << 20
 
 _SCHEMA = """
@@ -52,7 +53,7 @@ def locked(path: Path) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def ensure_mirror(path: Path, size: int) -> None:
+def ensure_size(path: Path, size: int) -> None:
     """Make the file if it is missing or short."""
     with contextlib.suppress(FileNotFoundError):
         if path.stat().st_size == size:
@@ -62,7 +63,27 @@ def ensure_mirror(path: Path, size: int) -> None:
         file.truncate(size)
 
 
-class Ledger:
+def in_ranges(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The same bytes, cut evenly, each with its offset. What came before an error is given."""
+    pending, offset, failure = bytearray(), 0, None
+    try:
+        for piece in pieces:
+            pending += piece
+            while len(pending) >= MAX_RANGE_BYTES:
+                yield offset, bytes(pending[:MAX_RANGE_BYTES])
+                del pending[:MAX_RANGE_BYTES]
+                offset += MAX_RANGE_BYTES
+    except Exception as error:
+        failure = error
+    if pending:
+        yield offset, bytes(pending)
+    if failure:
+        raise failure
+
+
+class BlockCache:
+    """The sparse files of a cache folder, and the database of the ranges that they hold."""
+
     def __init__(self, cache: Path) -> None:
         self.folder = cache / f"objects-v{FORMAT_VERSION}"
         self._path = self.folder / "ledger"
@@ -77,52 +98,52 @@ class Ledger:
 
         def work(db: sqlite3.Connection) -> dict[Path, list[Range]]:
             gaps, now = {}, time.time_ns()
-            for mirror, ranges in wanted.items():
-                rows = [(mirror.name, *span, now) for span in ranges]
+            for sparse, ranges in wanted.items():
+                rows = [(sparse.name, *span, now) for span in ranges]
                 for edge in (edge for row in rows for edge in row[1:3]):
-                    _split(db, mirror.name, edge)
+                    _split(db, sparse.name, edge)
                 db.executemany(f"UPDATE ranges SET used = ?4 WHERE {_OVERLAPS}", rows)
-                gaps[mirror] = [gap for row in rows for gap in _gaps(db, *row[:3])]
-            return {mirror: ranges for mirror, ranges in gaps.items() if ranges}
+                gaps[sparse] = [gap for row in rows for gap in _gaps(db, *row[:3])]
+            return {sparse: ranges for sparse, ranges in gaps.items() if ranges}
 
         return self._run(work)
 
     def add(
-        self, mirror: Path, start: int, data: bytes, limit: Callable[[int], int], evicts: bool
+        self, sparse: Path, start: int, data: bytes, limit: Callable[[int], int], evicts: bool
     ) -> bool:
         """Whether there was room. `limit` is told the bytes held, and says how many may be."""
 
         def work(db: sqlite3.Connection) -> bool:
-            gaps, held = _gaps(db, mirror.name, start, start + len(data)), _totals(db)[0]
+            gaps, held = _gaps(db, sparse.name, start, start + len(data)), _totals(db)[0]
             size = sum(stop - first for first, stop in gaps)
             if (room := limit(held) - size) < (0 if evicts else held):
                 return False
             self._shrink(db, room)
             db.commit()  # The holes are there, even if the write fails.
-            with os.fdopen(os.open(mirror, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            with os.fdopen(os.open(sparse, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 for first, stop in gaps:
                     file.seek(first)
                     file.write(memoryview(data)[first - start : stop - start])
-            rows = [(mirror.name, *gap, time.time_ns()) for gap in gaps]
+            rows = [(sparse.name, *gap, time.time_ns()) for gap in gaps]
             db.executemany("INSERT INTO ranges VALUES (?, ?, ?, ?)", rows)
             db.execute("UPDATE totals SET held = held + ?", (size,))
             return True
 
         return self._run(work)
 
-    def forget(self, mirror: Path, span: Range) -> None:
+    def forget(self, sparse: Path, span: Range) -> None:
         def work(db: sqlite3.Connection) -> None:
             query = f"SELECT mirror, start, stop FROM ranges WHERE {_OVERLAPS}"
-            for row in db.execute(query, (mirror.name, *span)).fetchall():
+            for row in db.execute(query, (sparse.name, *span)).fetchall():
                 self._evict(db, *row)
 
         self._run(work)
 
-    def remove(self, mirror: Path) -> None:
+    def remove(self, sparse: Path) -> None:
         def work(db: sqlite3.Connection) -> None:
-            _empty(mirror)  # Frees the disk even if some process has it mapped.
-            mirror.unlink(missing_ok=True)
-            _strike(db, mirror.name, *_EVERYTHING)
+            _empty(sparse)  # Frees the disk even if some process has it mapped.
+            sparse.unlink(missing_ok=True)
+            _delete_rows(db, sparse.name, *_EVERYTHING)
 
         self._run(work)
 
@@ -140,7 +161,7 @@ class Ledger:
         if not _punch(self.folder / name, start, stop):
             _empty(self.folder / name)
             start, stop = _EVERYTHING
-        _strike(db, name, start, stop)
+        _delete_rows(db, name, start, stop)
 
     def _run(self, work: Callable[[sqlite3.Connection], T], may_reset: bool = True) -> T:
         with locked(self.folder / "lock"):
@@ -157,8 +178,10 @@ class Ledger:
 
     def _connect(self) -> sqlite3.Connection:
         if not self._path.exists():
-            for mirror in self.folder.glob("*.mirror"):  # What they hold is not accounted for.
-                _empty(mirror)
+            for sparse in self.folder.glob(
+                f"*{SPARSE_SUFFIX}"
+            ):  # What they hold is not accounted for.
+                _empty(sparse)
             self._path.touch()
         inode, known = self._path.stat().st_ino, self._connections.get(os.getpid())
         if known and known[0] == inode:
@@ -187,7 +210,7 @@ def _split(db: sqlite3.Connection, name: str, at: int) -> None:
         db.execute("INSERT INTO ranges VALUES (?, ?, ?, ?)", (name, at, stop, used))
 
 
-def _strike(db: sqlite3.Connection, name: str, start: int, stop: int) -> None:
+def _delete_rows(db: sqlite3.Connection, name: str, start: int, stop: int) -> None:
     where, span = "WHERE mirror = ? AND start >= ? AND start < ?", (name, start, stop)
     freed = f"SELECT COALESCE(SUM(stop - start), 0) FROM ranges {where}"
     db.execute(f"UPDATE totals SET held = held - ({freed})", span)

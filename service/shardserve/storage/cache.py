@@ -23,7 +23,7 @@ from filelock import FileLock
 
 from shardserve_client.errors import ShardserveError
 
-from .block_cache import Ledger
+from .block_cache import SPARSE_SUFFIX, BlockCache
 
 FORMAT_VERSION = 2
 
@@ -31,6 +31,8 @@ _FREE_DISK_MARGIN = 64 << 20
 
 
 class CacheError(ShardserveError):
+    """An error for a cache folder that is full, or cannot be written."""
+
     code = "cache_error"
     status = 507
 
@@ -55,13 +57,13 @@ class Slot:
 
     folder: Path
     stamp: str
-    mirrors: Path
+    objects: Path
     records: str = ""
     """Once an index is known, the start of its digest."""
     origin: "Slot | None" = None
     """Keeps alive the slot by which the cache knows that this version is in use."""
 
-    def listing(self, digest: str) -> "Slot":
+    def with_index(self, digest: str) -> "Slot":
         return replace(self, records=digest[:32], origin=self.origin or self)
 
     def indexed(self) -> "Slot":
@@ -69,7 +71,7 @@ class Slot:
         with contextlib.suppress(OSError):
             for name in os.listdir(self.folder):  # noqa: PTH208
                 if name.startswith(self.stamp) and name.endswith(".index"):
-                    return self.listing(name.split(".")[1])
+                    return self.with_index(name.split(".")[1])
         return self
 
     @property
@@ -77,9 +79,9 @@ class Slot:
         return self.folder / f"{self.stamp}.{self.records}.index"
 
     @property
-    def mirror(self) -> Path:
-        """Used only for an object in a store."""
-        return self.mirrors / f"{self.folder.name}-{self.stamp}.mirror"
+    def sparse(self) -> Path:
+        """Its file in the block cache, if it is an object in a store."""
+        return self.objects / f"{self.folder.name}-{self.stamp}{SPARSE_SUFFIX}"
 
     @property
     def inflated(self) -> Path:
@@ -104,14 +106,13 @@ os.register_at_fork(after_in_child=_unlock)
 
 
 class Cache:
+    """A cache folder. With `checks`, one that cannot be written is an error at once."""
+
     def __init__(self, folder: Path, budget: int, checks: bool = True) -> None:
-        """With `checks`, a folder that cannot be written is an error at once."""
         self.folder = folder
-        self.ledger = Ledger(folder)
+        self.blocks = BlockCache(folder)
         self.outage_seconds = 60.0
         """How long a read waits for a store that is down."""
-        self.hits = self.misses = self.fetched_bytes = 0
-        """Batches from a store that needed no fetch or needed one, and the bytes fetched."""
         self._budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
         self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
@@ -137,12 +138,12 @@ class Cache:
 
     def adopt(self, slot: Slot) -> Slot:
         """Another process's slot, as one that is in use here."""
-        return self._own_slot(slot.folder.name, slot.stamp).listing(slot.records)
+        return self._own_slot(slot.folder.name, slot.stamp).with_index(slot.records)
 
     def _own_slot(self, name: str, stamp: str) -> Slot:
         with _lock:
             if (slot := self._own_slots.get((name, stamp))) is None:
-                slot = Slot(self._shards / name, stamp, self.ledger.folder)
+                slot = Slot(self._shards / name, stamp, self.blocks.folder)
                 self._own_slots[name, stamp] = slot
                 _slots_in_use.add(slot)
         return slot
@@ -157,7 +158,7 @@ class Cache:
     @contextlib.contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
         """A file that appears whole or not at all."""
-        with self._draft(path) as file:
+        with self._partial_file(path) as file:
             yield file
             with self.writing():
                 file.flush()
@@ -167,17 +168,17 @@ class Cache:
     @contextlib.contextmanager
     def create_index(self, slot: Slot, digest_of: Callable[[], str]) -> Iterator[BinaryIO]:
         """The same, in place of any other index of the slot. Its checksum spares it an fsync."""
-        with self._draft(slot.index) as file:
+        with self._partial_file(slot.index) as file:
             yield file
             with self.writing():
                 file.flush()
-                old, new = slot.indexed().index, slot.listing(digest_of()).index
+                old, new = slot.indexed().index, slot.with_index(digest_of()).index
                 if old != new:
                     old.unlink(missing_ok=True)
                 Path(file.name).replace(new)
 
     @contextlib.contextmanager
-    def _draft(self, path: Path) -> Iterator[BinaryIO]:
+    def _partial_file(self, path: Path) -> Iterator[BinaryIO]:
         # A lock whose file has been deleted excludes nobody, so no two writers share a name.
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
         with self.writing():
@@ -197,7 +198,7 @@ class Cache:
                 self._evict(size)
             with self.writing():  # Fetched ranges give way, as they can be fetched again.
                 if (left := self._budget - self._used - size) >= 0:
-                    self.ledger.shrink(min(left, self.ledger.totals()[0] + self._free() - size))
+                    self.blocks.shrink(min(left, self.blocks.totals()[0] + self._free() - size))
             if (short := self._shortfall(self._used + size, size)) > 0:
                 over = self._used + size > self._budget
                 limit = f"its budget of {self._budget:,} bytes" if over else "the disk's free space"
@@ -216,7 +217,7 @@ class Cache:
     def room(self, wanted: int = 0) -> int:
         """The bytes that fetched ranges may take. Idle copies are evicted for those `wanted`."""
         with self.writing():
-            held = self.ledger.totals()[0]
+            held = self.blocks.totals()[0]
             if self._limit(held) < wanted and self._inflated_bytes():
                 with _lock:
                     self._evict(wanted)
@@ -235,10 +236,10 @@ class Cache:
                 "cache_full",
             )
 
-    def keep(self, mirror: Path, start: int, data: bytes, evicts: bool) -> bool:
-        """Put a fetched range in its mirror, if there is room."""
+    def keep(self, sparse: Path, start: int, data: bytes, evicts: bool) -> bool:
+        """Put a fetched range in its sparse file, if there is room."""
         with self.writing():
-            return self.ledger.add(mirror, start, data, self._limit, evicts)
+            return self.blocks.add(sparse, start, data, self._limit, evicts)
 
     def _limit(self, held: int) -> int:
         return min(self._budget - self._inflated_bytes(), held + self._free())

@@ -17,6 +17,8 @@ FOLDER = "leases-v1"
 
 
 class Lease:
+    """One server's lease."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._held: tuple[Path, BinaryIO] | None = None

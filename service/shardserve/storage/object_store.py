@@ -1,217 +1,198 @@
-"""Talking to object stores through obstore: credentials, retries, and errors put into words."""
+"""Storage in an object store, whose reads are pinned to the versions that were listed."""
 
-import configparser
-import contextlib
+import fnmatch
+import glob
+import io
 import os
-import random
 import re
-import threading
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import BinaryIO, Self, TypeVar, cast
 
-from shardserve_client.errors import DataError, RequestError, ShardserveError, UnavailableError
+from shardserve.formats.sniff import Content, sniff
+from shardserve_client.errors import RequestError, ShardserveError
+
+from .bucket import SCHEMES, bucket_at
+from .cache import digest
+from .protocol import Folder, Retry, Unlisted
+from .threads import in_background, run_all
 
 T = TypeVar("T")
 
-_VARIABLES = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}
-SCHEMES = tuple(_VARIABLES)
+_URL = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9]+)://(?P<bucket>[^/]*)/*(?P<key>.*)", re.S)
+_HEAD_BYTES = 1 << 14
+_STREAM_BYTES = 4 << 20
+_STREAM_AHEAD = 3
 
-_ENDPOINT = re.compile(r"(AWS|AZURE)_\w*ENDPOINT(_URL(_S3)?)?|GOOGLE_BASE_URL")
-_HOPELESS = re.compile("redirect|InvalidPath|non-partial response")
-_TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "15s", "timeout": "10m"}
-_OUTAGE_FORGOTTEN_SECONDS = 30
 
-_first_process: int | None = None
+def split_url(path: str) -> tuple[str, str] | None:
+    """The bucket's URL and the key, or None for a local path."""
+    if not (match := _URL.fullmatch(path)):
+        return None
+    if match["scheme"] not in SCHEMES or not match["bucket"]:
+        forms = ", ".join(f"{scheme}://BUCKET/PATH" for scheme in SCHEMES)
+        raise RequestError(f"{path} is neither a local path nor one of {forms}.")
+    return f"{match['scheme']}://{match['bucket']}", match["key"]
 
 
 @dataclass(frozen=True)
-class Patience:
-    """How long into an outage a request goes on being tried."""
+class StoredObject:
+    """A `File` in an object store."""
 
-    seconds: float = 60
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    bucket: str
+    key: str
+    size: int
+    etag: str | None
+    modified: str = ""
+    """Stands for the version in a store that gives no ETag."""
+    local_path = None
+
+    def __str__(self) -> str:
+        return f"{self.bucket}/{self.key}"
+
+    @property
+    def stamp(self) -> str:
+        return digest(f"{self.size}:{self.etag or self.modified}".encode())
+
+    @cached_property
+    def path(self) -> Path:
+        return Path(f"/{self}")
+
+    def current(self) -> Self:
+        return self
+
+    def read(self, start: int, stop: int, retry: Retry) -> bytes:
+        if (stop := min(stop, self.size)) <= start:
+            return b""
+        return bucket_at(self.bucket).read(self.key, self.etag, self.size, (start, stop), retry)
+
+    def open(self, retry: Retry, in_full: bool = False) -> BinaryIO:
+        sizes = (_STREAM_BYTES, _STREAM_AHEAD) if in_full else (_HEAD_BYTES, 0)
+        return cast(BinaryIO, _ObjectFile(self, retry, *sizes))
+
+    @lru_cache(1 << 18)  # noqa: B019 (Or each reload would cost a request for each object.)
+    def sniff(self) -> Content:
+        with self.open(Retry(5)) as file:
+            return sniff(file)
+
+    def drop_pages(self) -> None:
+        """Nothing of an object is kept in memory."""
+
+    def write_beside(self, relative: Path, data: bytes) -> None:
+        bucket_at(self.bucket).write((Path(self.key).parent / relative).as_posix(), data)
 
 
-class Bucket:
+class _ObjectFile(io.BufferedIOBase):
+    """A reader of an object, which requests `ahead` pieces beyond the one that it is in."""
+
+    def __init__(self, source: StoredObject, retry: Retry, piece: int, ahead: int) -> None:
+        self._source, self._retry = source, retry
+        self._piece, self._ahead = piece, ahead
+        self._position = 0
+        self._pieces: dict[int, Future[bytes]] = {}
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        end, parts = self._source.size, []
+        stop = end if size is None or size < 0 else min(end, self._position + size)
+        while self._position < stop:
+            number, skip = divmod(self._position, self._piece)
+            self._pieces = {
+                n: self._pieces.get(n) or self._request(n * self._piece)
+                for n in range(number, number + self._ahead + 1)
+            }
+            parts.append(self._pieces[number].result()[skip : skip + stop - self._position])
+            self._position += len(parts[-1])
+        return b"".join(parts)
+
+    def _request(self, start: int) -> Future[bytes]:
+        source, stop, retry = self._source, start + self._piece, self._retry
+        return in_background("stream", lambda: source.read(start, stop, retry))
+
+
+class ObjectStore:
+    """A bucket, as a `Storage`. `s3://bucket/key` goes by the path `/s3:/bucket/key`."""
+
     def __init__(self, url: str) -> None:
-        self.url = url
-        self._scheme = url.partition(":")[0]
-        self._store = _connect(url, self._scheme)
-        self._outage: tuple[float, float, str] | None = None  # First and last failure, and why.
-        self._probing = threading.Lock()
-        self._has_answered = False
+        self._url = url
+        self.root = Path("/", url)
+        self._listings: dict[Path, tuple[list[str], dict[str, StoredObject]]] = {}
 
-    def list(self, folder: str) -> tuple[list[str], list[dict[str, Any]]]:
-        """The folders and objects directly in a folder, from every page of the listing."""
-        found = self._try(
-            "list", folder, lambda: self._store.list_with_delimiter(folder or None), Patience(5)
-        )
-        return found["common_prefixes"], found["objects"]
+    def is_dir(self, path: Path) -> bool:
+        return any(self._list(path)) or path == self.root
 
-    def read(
-        self, key: str, etag: str | None, size: int, span: tuple[int, int], patience: Patience
-    ) -> bytes:
-        """obstore checks neither that the store heeded the condition, nor the body's length."""
-        options = {"range": span, **({"if_match": etag} if etag else {})}
+    def exists(self, path: Path) -> bool:
+        return self.file(path) is not None
 
-        def request() -> bytes:
-            answer = self._store.get(key, options=options)
-            given = answer.meta["e_tag"]
-            if answer.meta["size"] != size or (etag and given and _bare(given) != _bare(etag)):
-                raise DataError(f"{self.url}/{key} has changed since it was listed.", "changed")
-            if len(data := bytes(answer.bytes())) != span[1] - span[0]:
-                raise OSError(f"it sent {len(data):,} of {span[1] - span[0]:,} bytes")
-            return data
+    def file(self, path: Path) -> StoredObject | None:
+        return self._list(path.parent)[1].get(path.name)
 
-        return self._try("read", key, request, patience)
+    def identity(self, folder: Path) -> tuple[Path, bool]:
+        return folder, False
 
-    def write(self, key: str, data: bytes) -> None:
-        self._try("write", key, lambda: self._store.put(key, data), Patience())
+    def names(self, folder: Path) -> list[str]:
+        subfolders, objects = self._list(folder)
+        return [*subfolders, *objects]
 
-    def _try(self, verb: str, key: str, request: Callable[[], T], patience: Patience) -> T:
-        from obstore.exceptions import BaseError
+    def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
+        def fetch(folder: Path) -> None:
+            try:
+                self._list(folder)
+            except ShardserveError as error:
+                if error.code != "store_refused":  # A store that is down fails as a whole.
+                    raise
+                unlisted[folder] = type(error)(str(error), error.code)
 
-        _refuse_after_fork()
-        pause, deadline = 0.05, time.monotonic() + patience.seconds
-        while True:
-            with contextlib.ExitStack() as stack:
-                if outage := self._outage_beyond(patience):
-                    # One request finds out whether it is over. The rest hold up no thread.
-                    if not self._probing.acquire(blocking=False):
-                        raise self._unavailable(verb, key, outage)
-                    stack.callback(self._probing.release)
-                try:
-                    result = request()
-                except (BaseError, OSError, ValueError) as error:
-                    if refusal := self._refusal(verb, key, error):
-                        raise refusal from None
-                    reason = _reason(error)
-                else:
-                    self._outage, self._has_answered = None, True
-                    return result
-            now, known = time.monotonic(), self._outage
-            goes_on = known and now - known[1] < _OUTAGE_FORGOTTEN_SECONDS
-            self._outage = (known[0] if known and goes_on else now, now, reason)
-            pause = min(2 * pause, 2)
-            # Other requests may be succeeding, and each of those ends the outage.
-            is_over = now >= deadline or self._outage_beyond(patience)
-            if is_over or patience.cancelled.wait(pause * random.SystemRandom().uniform(0.5, 1)):
-                raise self._unavailable(verb, key, reason)
+        subfolders, objects = self._list(root)
+        yield root, (chosen := list(subfolders)), list(objects)
+        self.map(fetch, [root / name for name in chosen])
+        for name in chosen:
+            if root / name not in unlisted:
+                yield from self.walk(root / name, unlisted)
 
-    def _outage_beyond(self, patience: Patience) -> str | None:
-        if (outage := self._outage) is None:
-            return None
-        began, latest, reason = outage
-        is_current = time.monotonic() - latest < _OUTAGE_FORGOTTEN_SECONDS
-        return reason if is_current and latest - began >= patience.seconds else None
+    def glob(self, pattern: Path, unlisted: Unlisted) -> Iterable[Path]:
+        base = next(p for p in pattern.parents if not glob.has_magic(str(p)))
+        return set(self._match(base, pattern.relative_to(base).parts))
 
-    def _unavailable(self, verb: str, key: str, reason: str) -> UnavailableError:
-        return UnavailableError(
-            f"Cannot {verb} {self.url}/{key}: the store is not answering ({reason}).",
-            "store_unavailable",
-        )
+    def map(self, work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+        return run_all("discover", (partial(work, path) for path in paths))
 
-    def _refusal(self, verb: str, key: str, error: Exception) -> ShardserveError | None:
-        """None where another try might do better."""
-        text, url, reason = str(error), f"{self.url}/{key}", _reason(error)
-        status = int(found[1]) if (found := re.search(r"status code: (\d{3})", text)) else 0
-        hint = f"Check the {_VARIABLES[self._scheme]} variables."
-        if status in (408, 429) or status >= 500 or "<Code>RequestTimeout<" in text:
-            return None
-        if re.search(r"/latest/api/token|computeMetadata|identity/oauth2/token", text):
-            if self._has_answered:  # There were credentials, and this was their renewal.
-                return None
-            return DataError(f"No credentials were found for {self.url}. {hint}", "store_refused")
-        if status == 404 and (verb != "read" or "NoSuchBucket" in text):
-            return DataError(f"The bucket {self.url} does not exist.", "no_bucket")
-        if status in (404, 412, 416):
-            return DataError(f"{url} has changed or been deleted since it was listed.", "changed")
-        if status in (401, 403):
-            return DataError(
-                f"The credentials were refused when trying to {verb} {url} ({reason}). {hint}",
-                "store_refused",
-            )
-        if status or isinstance(error, ValueError) or _HOPELESS.search(text):
-            return DataError(f"Cannot {verb} {url}: {reason}. {hint}", "store_refused")
-        return None
+    def _match(self, folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
+        if not parts:
+            yield folder
+            return
+        part, rest = parts[0], parts[1:]
+        if part == "**":
+            yield from self._match(folder, rest)
+        names = self._list(folder)[0] if rest or part == "**" else self.names(folder)
+        for name in fnmatch.filter(names, part):
+            if part.startswith(".") or not name.startswith("."):
+                yield from self._match(folder / name, parts if part == "**" else rest)
 
-
-def bucket_at(url: str) -> Bucket:
-    prefixes = tuple(pattern.rstrip("*") for pattern in _VARIABLES.values())
-    return _bucket(url, tuple(item for item in os.environ.items() if item[0].startswith(prefixes)))
-
-
-@cache
-def _bucket(url: str, configuration: object) -> Bucket:
-    return Bucket(url)
-
-
-def _connect(url: str, scheme: str) -> Any:
-    try:
-        from obstore.exceptions import BaseError
-        from obstore.store import from_url
-    except ImportError:
-        raise RequestError(f"Reading {url} needs obstore: install 'shardserve[cloud]'.") from None
-    options: Any = dict(_TIMEOUTS)
-    if any(_ENDPOINT.fullmatch(n) and v.startswith("http://") for n, v in os.environ.items()):
-        options["allow_http"] = True
-    config: Any = _aws_profile() if scheme == "s3" else {}
-    try:
-        # Retries are ours, as obstore's cannot be cancelled and know nothing of one another.
-        return from_url(url, client_options=options, retry_config={"max_retries": 0}, **config)
-    except (BaseError, ValueError) as error:
-        hint = f"Check the {_VARIABLES[scheme]} variables."
-        raise DataError(f"Cannot open {url}: {_reason(error)}. {hint}", "store_refused") from None
-
-
-def _aws_profile() -> dict[str, str]:
-    """Keys and a region from the AWS command's files, which obstore does not read."""
-    environment, name = os.environ, os.environ.get("AWS_PROFILE") or "default"
-    profile: dict[str, str] = {}
-    for variable, file, section in (
-        ("AWS_CONFIG_FILE", "config", name if name == "default" else f"profile {name}"),
-        ("AWS_SHARED_CREDENTIALS_FILE", "credentials", name),
-    ):
-        parser = configparser.RawConfigParser()
-        with contextlib.suppress(configparser.Error, KeyError, RuntimeError, UnicodeError):
-            parser.read(Path(environment.get(variable, f"~/.aws/{file}")).expanduser())
-            profile.update(parser[section])
-    wanted = [] if environment.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"} else ["region"]
-    if not environment.keys() & {"AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"}:
-        wanted += ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"]
-        if name != "default" and "aws_access_key_id" not in profile:
-            raise DataError(
-                f"The AWS profile {name!r} holds no keys. For single sign-on or a role, set the "
-                "variables that `aws configure export-credentials --format env` prints.",
-                "store_refused",
-            )
-    return {key.removeprefix("aws_"): profile[key] for key in wanted if key in profile}
-
-
-def _refuse_after_fork() -> None:
-    """obstore's threads do not survive a fork, and a request would wait for them for ever."""
-    global _first_process
-    _first_process = _first_process or os.getpid()
-    if _first_process != os.getpid():
-        raise RequestError(
-            "An object store cannot be read in a forked process. Start workers with "
-            'multiprocessing_context="spawn", or read through `shardserve serve`.'
-        )
-
-
-def _bare(etag: str) -> str:
-    """Listings and headers quote it differently."""
-    return etag.removeprefix("W/").strip('"')
-
-
-def _reason(error: Exception) -> str:
-    """Without the request's URL or the store's whole answer, which may hold a signature."""
-    text = str(error)
-    if found := re.search(r'<Code>(\w+)</Code>|message: "([^"]+)"', text):
-        return found[1] or found[2]
-    first = re.sub(r"\?\S+", "", text.partition("\n")[0])
-    return first.rpartition(" - ")[2][:300].rstrip(".: ")
+    def _list(self, folder: Path) -> tuple[list[str], dict[str, StoredObject]]:
+        if folder not in self._listings:
+            prefix = "/".join(folder.relative_to(self.root).parts)
+            subfolders, found = bucket_at(self._url).list(prefix)
+            objects = {
+                Path(o["path"]).name: StoredObject(
+                    self._url,
+                    o["path"],
+                    o["size"],
+                    o["e_tag"],
+                    "" if o["e_tag"] else str(o["last_modified"]),
+                )
+                for o in found
+                # Consoles mark a folder with an empty object of its name.
+                if o["path"] != prefix and (o["size"] or o["path"] not in subfolders)
+            }
+            self._listings[folder] = [Path(name).name for name in subfolders], objects
+        return self._listings[folder]

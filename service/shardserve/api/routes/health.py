@@ -19,6 +19,6 @@ async def health() -> dict[str, str]:
 @router.get("/readyz")
 async def readiness(catalog: TheCatalog) -> dict[str, str]:
     """Answers 200 once every dataset has been indexed, or has failed to be."""
-    if not catalog.is_settled:
+    if not catalog.is_indexed:
         raise UnavailableError("Some datasets are still being indexed.", "indexing")
     return {"status": "ready"}

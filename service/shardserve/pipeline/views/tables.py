@@ -54,7 +54,7 @@ class Table:
     def bytes_at_once(self) -> int:
         """The most that the storage lets one thread of a scan read in one call."""
         # Chunks must fit a small cache, or the threads would evict one another's ranges.
-        fetchers = filter(None, (snapshot.reader.fetcher for snapshot in self.snapshots))
+        fetchers = (snapshot.reader.fetcher for snapshot in self.snapshots)
         return min([64 << 20, *(fetcher.bytes_at_once() for fetcher in fetchers)])
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardserve.storage.cache import Cache, folder_name
-from shardserve.storage.leases import leased_shards
+from .block_cache import SPARSE_SUFFIX
+from .cache import Cache, folder_name
+from .leases import leased_shards
 
 PARTS = ("indexes", "inflated", "objects", "converted", "statistics", "demo")
 
@@ -21,6 +22,8 @@ _OURS = re.compile(r"(shards|objects|converted|statistics|demo)-v\d+")
 
 @dataclass
 class Usage:
+    """The size of one part of the cache."""
+
     bytes: int = 0
     files: int = 0
     in_use: int = 0
@@ -47,7 +50,7 @@ def measure(cache: Cache) -> dict[str, Usage]:
         for path, status in item.files.items():
             shard_part = "inflated" if ".inflated" in path.name else "indexes"
             part = usage[shard_part if item.kind == "shards" else item.kind]
-            size = min(status.st_size, status.st_blocks * 512)  # A mirror is mostly holes.
+            size = min(status.st_size, status.st_blocks * 512)  # A sparse file is mostly holes.
             part.bytes, part.files = part.bytes + size, part.files + 1
             part.in_use += size * item.is_leased
     return usage
@@ -69,7 +72,7 @@ def _items(cache: Cache, leased: set[Path]) -> Iterator[_Item]:
     for top in sorted(cache.folder.iterdir()):
         if not (match := _OURS.fullmatch(top.name)) or not top.is_dir():
             continue
-        for path in top.glob("*.mirror" if match[1] == "objects" else "*"):
+        for path in top.glob(f"*{SPARSE_SUFFIX}" if match[1] == "objects" else "*"):
             if path.suffix != ".lock":
                 is_leased = path.name.partition("-")[0] in names or path.resolve() in folders
                 yield _Item(path, match[1], _files(path), is_leased)
@@ -87,7 +90,7 @@ def _files(path: Path) -> dict[Path, os.stat_result]:
 def _remove(cache: Cache, item: _Item) -> None:
     path = item.path
     if item.kind == "objects":
-        cache.ledger.remove(path)
+        cache.blocks.remove(path)
         return
     lock = path / "lock" if item.kind == "shards" else path.with_suffix(".lock")
     with FileLock(lock, timeout=0):

@@ -1,0 +1,192 @@
+"""Bringing byte ranges near before they are read: into the block cache, or into memory."""
+
+import contextlib
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardserve.formats.compression import Compression, InflateError, contents
+
+from .block_cache import MAX_RANGE_BYTES, Range, ensure_size, in_ranges, locked
+from .cache import Cache, Slot
+from .protocol import File, Retry
+from .threads import run_all
+
+PAGE_BYTES = 4096
+"""Holes come in whole pages, so ranges do too."""
+
+_BRIDGED_BYTES = 16 << 10
+_LOCKS = 512
+_BRIDGED_RECORDS = 3
+"""Local records with so few between them, as a filter leaves them, count as one run."""
+_MIN_RUN = 8
+_ADVICE_BYTES = 128 << 10
+"""Linux cuts advice to the device's read-ahead, which may be this little."""
+
+
+@dataclass(frozen=True, eq=False)
+class ShardData:
+    """The uncompressed bytes of a shard, which its index's offsets point into."""
+
+    file: File
+    slot: Slot
+    compression: Compression
+    size: int
+
+    @cached_property
+    def path(self) -> Path:
+        """Where they are read from."""
+        if not self.file.local_path:
+            return self.slot.sparse
+        return self.file.local_path if self.compression == "none" else self.slot.inflated
+
+
+Spans = tuple[ShardData, NDArray[np.int64], NDArray[np.int64]]
+"""Where some records of a shard start and stop, in order."""
+
+
+class Fetcher:
+    """The fetcher of one dataset's shards. Local files need no fetch, and no room in the cache."""
+
+    def __init__(self, shards: Iterable[ShardData], cache: Cache) -> None:
+        self.cache = cache
+        self._objects = {data.path: data for data in shards if not data.file.local_path}
+        self.size = sum(data.size for data in self._objects.values())
+        """The room that they take in the block cache, once all is fetched."""
+        self.inflated_sizes = [d.size for d in self._objects.values() if d.compression != "none"]
+        """The same for each compressed object, which can only be fetched whole."""
+        with cache.writing():
+            for path, data in self._objects.items():
+                ensure_size(path, data.size)
+
+    def bytes_at_once(self) -> int:
+        """What each of a scan's threads may read without evicting what the others wait for."""
+        return self.cache.room() // 8 if self.size else sys.maxsize
+
+    def fetch(self, spans: Iterable[Spans]) -> bool:
+        """Fetch for a reader that is waiting, and say whether anything was missing.
+
+        If all can stay, the records' neighbours come too.
+        """
+        if not self.size:
+            return False
+        unit = MAX_RANGE_BYTES if self.size <= self.cache.room() else PAGE_BYTES
+        return self._fetch(self._ranges(spans, unit, 0), "fetch")
+
+    def fetch_ahead(self, spans: Sequence[Spans], is_awaited: bool) -> None:
+        """Fetch records that will all be read soon. Small gaps are bridged, to save requests."""
+        for data, starts, stops in spans:
+            if data.path not in self._objects:
+                _advise(data, starts, stops)
+        if not self.size:
+            return
+        wanted = self._ranges(spans, PAGE_BYTES, _BRIDGED_BYTES)
+        size = sum(stop - start for ranges in wanted.values() for start, stop in ranges)
+        if 2 * size > self.cache.room():
+            wanted = self._ranges(spans, PAGE_BYTES, 0)
+        self._fetch(wanted, "fetch" if is_awaited else "prefetch")
+
+    def read_past_cache(self, data: ShardData, start: int, stop: int) -> bytes:
+        """Bytes that the block cache has wrong, or cannot keep; none for a local file."""
+        if data.path not in self._objects:
+            return b""
+        with self.cache.writing():
+            self.cache.blocks.forget(data.path, (start, stop))
+        if data.compression == "none":
+            return data.file.read(start, stop, Retry(self.cache.outage_seconds))
+        parts = []
+        for offset, piece in self._inflated(data):
+            parts.append(piece[max(0, start - offset) : stop - offset])
+            if offset + len(piece) >= stop:
+                break
+        return b"".join(parts)
+
+    def _ranges(self, spans: Iterable[Spans], unit: int, gap: int) -> dict[Path, list[Range]]:
+        """The spans of objects, widened to whole units and joined over gaps of up to `gap`."""
+        wanted = {}
+        for data, starts, stops in spans:
+            if data.path in self._objects:
+                starts, stops = starts // unit * unit, -(-stops // unit) * unit
+                wanted[data.path] = _runs(starts, np.minimum(stops, data.size), gap)
+        return wanted
+
+    def _fetch(self, wanted: Mapping[Path, list[Range]], purpose: str) -> bool:
+        calls = []
+        with self.cache.writing():
+            for path, ranges in self.cache.blocks.missing(wanted).items():
+                data = self._objects[path]
+                ensure_size(path, data.size)
+                if data.compression == "none":
+                    calls += [partial(self._fetch_range, data, span) for span in _cut(ranges)]
+                else:
+                    calls.append(partial(self._fetch_inflated, data, ranges))
+        return bool(run_all(purpose, calls))
+
+    def _fetch_range(self, data: ShardData, span: Range) -> None:
+        with self._gaps(data, span[0], [span]) as gaps:
+            for start, stop in gaps:
+                piece = data.file.read(start, stop, Retry(self.cache.outage_seconds))
+                self._keep(data, start, piece)
+
+    def _fetch_inflated(self, data: ShardData, ranges: list[Range]) -> None:
+        """Compressed data can only be read from its start, so all of it is kept."""
+        with self._gaps(data, 0, ranges) as gaps:
+            if gaps:
+                self.cache.require(data.size, f"Inflating {data.file}")
+                for offset, piece in self._inflated(data):
+                    self._keep(data, offset, piece)
+
+    @contextlib.contextmanager
+    def _gaps(self, data: ShardData, start: int, ranges: list[Range]) -> Iterator[list[Range]]:
+        """What is missing, under a lock: of those who want a range at once, one fetches it."""
+        blocks = self.cache.blocks
+        number = zlib.crc32(f"{data.path.name} {start}".encode()) % _LOCKS
+        with self.cache.writing(), locked(blocks.folder / "locks" / str(number)):
+            yield blocks.missing({data.path: ranges}).get(data.path, [])
+
+    def _inflated(self, data: ShardData) -> Iterator[tuple[int, bytes]]:
+        retry = Retry(self.cache.outage_seconds)
+        # The index already lists any damage, and no record lies beyond it.
+        with contextlib.suppress(InflateError), data.file.open(retry, in_full=True) as file:
+            yield from in_ranges(contents(file, data.compression))
+
+    def _keep(self, data: ShardData, start: int, piece: bytes) -> None:
+        if not self.cache.keep(data.path, start, piece, evicts=True):
+            self.cache.require(len(piece), f"Reading {data.file}")
+
+
+def _runs(
+    starts: NDArray[np.int64], stops: NDArray[np.int64], gap: int, least: int = 1
+) -> list[Range]:
+    """The spans, joined over gaps of up to `gap`. Runs of fewer than `least` are left out."""
+    firsts = np.r_[0, np.flatnonzero(starts[1:] > stops[:-1] + gap) + 1]
+    lasts = np.r_[firsts[1:], len(starts)] - 1
+    kept = lasts - firsts + 1 >= least
+    return list(zip(starts[firsts[kept]].tolist(), stops[lasts[kept]].tolist(), strict=True))
+
+
+def _advise(data: ShardData, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:
+    """Have the disk start on the runs among these records. Faults are left to the reading."""
+    gap = int(_BRIDGED_RECORDS * (stops - starts).mean())
+    with contextlib.suppress(OSError, AttributeError), data.path.open("rb", buffering=0) as file:
+        for start, stop in _runs(starts, stops, gap, _MIN_RUN):
+            for at in range(start, stop, _ADVICE_BYTES):
+                size = min(_ADVICE_BYTES, stop - at)
+                os.posix_fadvise(file.fileno(), at, size, os.POSIX_FADV_WILLNEED)
+
+
+def _cut(ranges: list[Range]) -> Iterator[Range]:
+    """Long ranges are cut at the same places by everyone, so that their claims meet."""
+    for start, stop in ranges:
+        while stop - start > MAX_RANGE_BYTES:
+            edge = (start // MAX_RANGE_BYTES + 1) * MAX_RANGE_BYTES
+            yield start, edge
+            start = edge
+        yield start, stop
