@@ -1,11 +1,13 @@
-"""What the framework adapters share."""
+"""Helpers that the framework adapters share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from .core.arguments import one_of
 from .core.batch import PER_FEATURE, PER_ROW, Batch
 from .core.columns import Array
 from .errors import DataError, RequestError
@@ -34,6 +36,41 @@ def convert_batch(batch: Batch, convert: Callable[[str, Any], Any], kind: type[B
         if extras.get(extra):
             extras[extra] = {name: convert(extra, value) for name, value in extras[extra].items()}
     return result
+
+
+def choose_extras(extras: Sequence[str]) -> list[str]:
+    """The checked names of the attributes that are to be put among a batch's keys."""
+    names = [extras] if isinstance(extras, str) else extras
+    return [one_of("Each extra", name, *PER_ROW, *PER_FEATURE, "epoch", "state") for name in names]
+
+
+def extras_of(batch: Batch, extras: Sequence[str]) -> dict[str, Any]:
+    require_unused(extras, batch)
+    for extra in extras:
+        if getattr(batch, extra) is None:
+            raise RequestError(f"Only a mix has {extra!r}; take it out of extras.")
+    return {extra: getattr(batch, extra) for extra in extras}
+
+
+def require_unused(extras: Sequence[str], features: Container[str]) -> None:
+    for extra in extras:
+        if extra in features:
+            raise RequestError(
+                f"A feature is called {extra!r}, as is one of the extras. Give it another name "
+                "with dataset.rename, or take it out of extras."
+            )
+
+
+def find_caller(*modules: str) -> Any:
+    """The `self` of the nearest calling method in a module whose name ends so, or None.
+
+    Lightning and Accelerate pass a loader nothing that identifies them, so only the stack can tell.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").endswith(modules) and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+    return None
 
 
 def is_numeric(value: Any) -> bool:

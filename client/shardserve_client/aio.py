@@ -5,21 +5,21 @@ import copy
 import sys
 import time
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from .client import Client
-from .core.batch import Batch, BatchBuilder
-from .core.packing import Pack, PackedBuilder
+from .core.batch import Batch
 from .core.schema import Schema
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
-from .mapping import Stage
-from .specs import Features, Spec, choose_specs
+from .prefetch import Stage
+from .specs import Output, Spec
 from .stats import Stats
-from .stream import Stream
+from .stream import Stream, start_reading
 
-_PATIENCE = 0.25
+_POLL_SECONDS = 0.25
 """The longest that a thread waits on behalf of a task, which may have been cancelled."""
 
 
@@ -35,14 +35,9 @@ class _Draft(Dataset):
         if self._count is None:
             self._count = sys.maxsize
 
-    def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
-        specs = choose_specs(features, self.schema, self._description.preset)
-        if not any(spec._probe() for spec in specs.values()):
-            return super()._builder(features, pack)
+    def _probe(self, specs: Mapping[str, Spec]) -> dict[str, Output]:
         self.has_assumed = True
-        if pack is None:
-            return BatchBuilder(specs, self.schema)
-        return PackedBuilder(pack, specs, self.schema)
+        return {}
 
 
 class AsyncStream:
@@ -57,6 +52,7 @@ class AsyncStream:
         self._open = partial(open_stream, dataset) if draft.has_assumed else None
         """What makes the real stream, while `_stream` is a draft's."""
         self._stages: list[Stage] = []
+        self._closed, self._wait_seconds = False, 0.0
 
     def __await__(self) -> Generator[Any, None, Self]:
         if self._open:
@@ -69,19 +65,20 @@ class AsyncStream:
 
     @property
     def stats(self) -> Stats:
-        return self._stream.stats
+        stats = self._stream.stats
+        return replace(stats, wait_seconds=stats.wait_seconds + self._wait_seconds)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Batch:
         await asyncio.sleep(0)  # Other tasks get a turn even when batches are always ready.
-        if not self._stream._closed:
+        if not self._closed:
             await self
         began = time.perf_counter()
-        while (prefetcher := self._stream._start()) and not prefetcher.wait(0):
-            await asyncio.to_thread(prefetcher.wait, _PATIENCE)
-        self._stream._meter.wait_seconds += time.perf_counter() - began
+        while (prefetcher := start_reading(self._stream)) and not prefetcher.wait(0):
+            await asyncio.to_thread(prefetcher.wait, _POLL_SECONDS)
+        self._wait_seconds += time.perf_counter() - began
         if (batch := next(self._stream, None)) is None:
             raise StopAsyncIteration
         return batch
@@ -113,7 +110,8 @@ class AsyncStream:
         self._stream.load_state_dict(state)
 
     async def close(self) -> None:
-        await asyncio.to_thread(lambda: self._stream.close())
+        self._closed = True
+        await asyncio.to_thread(self._stream.close)
 
     aclose = close
 
@@ -123,7 +121,7 @@ class AsyncStream:
             stream.load_state_dict(self.state_dict())
             for stage in self._stages:
                 stream.map(*stage)
-            if self._stream._closed:
+            if self._closed:
                 stream.close()
             self._stream, self._open = stream, None
 
@@ -226,7 +224,7 @@ class AsyncClient:
         while True:
             try:
                 found = await asyncio.to_thread(
-                    self._client.dataset, name, fingerprint, wait=_PATIENCE
+                    self._client.dataset, name, fingerprint, wait=_POLL_SECONDS
                 )
                 return AsyncDataset(found)
             except UnavailableError as error:

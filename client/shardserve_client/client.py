@@ -1,4 +1,4 @@
-"""The way in."""
+"""The client of a server, from which datasets are opened."""
 
 import os
 from collections.abc import Iterable
@@ -7,16 +7,16 @@ from typing import Self
 
 from .dataset import Dataset
 from .errors import RequestError
-from .http.connection import Address, Connection
+from .http.endpoint import Endpoint
 from .http.remote import RemoteSource
 
 
 class Client:
     """A Shardserve server, or a list of replicas. It may be pickled, and used after a fork.
 
-    `url`, `token` and `ca` default to SHARDSERVE_URL, in which commas part replicas,
+    `url`, `token` and `ca` default to SHARDSERVE_URL, in which commas separate replicas,
     SHARDSERVE_TOKEN and SHARDSERVE_CA. `ca` is a file of the authorities to trust for https.
-    A request that meets `timeout` seconds of silence, or any other passing fault, is tried
+    A request that meets `timeout` seconds of silence, or any other transient fault, is tried
     again until `retry_seconds` have gone by without progress.
     """
 
@@ -38,10 +38,9 @@ class Client:
             raise RequestError("No server was named: pass its URL, or set SHARDSERVE_URL.")
         ca = ca or os.environ.get("SHARDSERVE_CA")
         trusted = str(Path(ca).absolute()) if ca else None
-        addresses = dict.fromkeys(
-            Address(str(u).rstrip("/"), token, timeout, trusted) for u in urls
-        )
-        self._source = RemoteSource(list(map(Connection, addresses)), retry_seconds)
+        distinct = dict.fromkeys(str(u).rstrip("/") for u in urls)
+        endpoints = [Endpoint(u, token, timeout, trusted) for u in distinct]
+        self._source = RemoteSource(endpoints, retry_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -63,5 +62,5 @@ class Client:
 
     def close(self) -> None:
         """Release idle connections. A stream has its own, which lasts until it is closed."""
-        for connection in self._source.connections:
-            connection.close()
+        for endpoint in self._source.endpoints:
+            endpoint.close()

@@ -2,25 +2,26 @@
 
 import copy
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from .core import pins, views
+from .core import views
 from .core.arguments import one_of, whole_number
 from .core.batch import BatchBuilder
 from .core.columns import Array
 from .core.display import Table, counted
 from .core.packing import Pack, PackedBuilder
+from .core.plan import Plan, ResumePoint, WireView
 from .core.reshaping import rename_features
 from .core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
 from .core.schema import Schema, find_feature, schema_table
-from .core.source import PLAN_VERSION, Description, Plan, Source
+from .core.source import Description, Source
 from .core.wire import Frame
 from .errors import DataError, RecordIndexError, RequestError
 from .ranks import Rank, choose_world
-from .specs import Features, Spec, choose_specs, spec_to_json
+from .specs import Features, Output, Spec, choose_specs, spec_to_json
 from .stream import Stream
 
 PREFETCH_BYTES = 64 << 20
@@ -28,7 +29,7 @@ _PROBED_RECORDS = 32
 
 
 class Dataset:
-    """Get one from `Client.dataset` or `shardserve.open`. Its views are datasets too."""
+    """Records to read, from `Client.dataset` or `shardserve.open`. Its views are datasets too."""
 
     _defers_counting = False
     """Whether a new view leaves its size, and so its errors, until they are needed."""
@@ -39,6 +40,7 @@ class Dataset:
         self._stored: tuple[Description, ...] = (description,)
         self._view: views.View = {"dataset": self.name, "fingerprint": self.fingerprint}
         self._count: int | None = description.records
+        self._last_view: WireView | None = None
 
     @property
     def name(self) -> str:
@@ -60,7 +62,8 @@ class Dataset:
 
     def __len__(self) -> int:
         if self._count is None:
-            self._count = self._source.count(self._pinned(self._view))
+            view = WireView(self._view).pinned([stored.schema for stored in self._stored])
+            self._count = self._source.count_records(self._reuse(view))
         return self._count
 
     def __repr__(self) -> str:
@@ -109,7 +112,7 @@ class Dataset:
 
         Records that agree on the feature `by` stay together, and stay put when data is added.
         """
-        self._require_sound()
+        self._require_undamaged()
         if not isinstance(fractions, Mapping):
             raise RequestError(f"split takes a dict of names and fractions, not {fractions!r:.80}.")
         weights = views.weights(fractions.values())
@@ -119,7 +122,10 @@ class Dataset:
         if by is not None:
             op["by"] = find_feature(self.schema, views.text("by", by)).name
             op["seed"] = views.unused_seed(self._view, by, views.seed_number(seed))
-        return {name: self._extend({**op, "part": part}) for part, name in enumerate(fractions)}
+        parts = [views.extend(self._view, {**op, "part": part}) for part in range(len(weights))]
+        # Counting the first finds any error. Each request carries every weight, so the rest wait.
+        datasets = [self._derive(parts[0]), *map(self._uncounted, parts[1:])]
+        return dict(zip(fractions, datasets, strict=True))
 
     def skip(self, count: int) -> Self:
         return self[whole_number("count", count) :]
@@ -129,7 +135,7 @@ class Dataset:
 
     def rename(self, names: Mapping[str, str | None]) -> Self:
         """Features under new names, given by their old ones. None drops a feature."""
-        self._require_sound()
+        self._require_undamaged()
         if not isinstance(names, Mapping):
             raise RequestError(f"rename takes a dict of old and new names, not {names!r:.80}.")
         names = {
@@ -173,7 +179,7 @@ class Dataset:
         length should be similar throughout a step. `pack` is the length of rows that are filled
         with several records each, or a dict of such lengths by feature.
         """
-        self._require_sound()
+        self._require_undamaged()
         if not len(self) and (what := views.summary(self._view)):
             raise RequestError(f"This view of {self.name!r} has no records: {what}.", "no_steps")
         epoch = whole_number("epoch", epoch, 0, 2**62)
@@ -187,34 +193,28 @@ class Dataset:
             None if epochs is None else epoch + epochs,
         )
         builder = self._builder(features, pack)
-        plan = self._plan(
-            builder,
-            batch_size=schedule.batch_size,
+        plan = replace(
+            self._plan(builder, schedule, ResumePoint(epoch)),
             shuffle=one_of("shuffle", shuffle, True, False, "blocks"),
             seed=views.seed_number(seed),
-            epoch=epoch,
-            epochs=epochs,
             rank=world.rank,
-            world_size=schedule.world_size,
-            last=last,
         )
         if shuffle == "blocks":
-            plan["block_size"] = whole_number("block_size", block_size, 1, MAX_BATCH_SIZE)
-        if isinstance(builder, PackedBuilder):
-            plan["pack"] = builder.pack
+            block_size = whole_number("block_size", block_size, 1, MAX_BATCH_SIZE)
+            plan = replace(plan, block_size=block_size)
         if bucket_by is not None:
             if pack is not None:
                 raise RequestError("pack leaves no padding for bucket_by to save; give only one.")
             if views.text("bucket_by", bucket_by) not in builder.specs:
                 find_feature(self.schema, bucket_by)
-            plan["bucket_by"] = bucket_by
+            plan = replace(plan, bucket_by=bucket_by)
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
-        return Stream(self._source, self._pinned(plan), schedule, builder, prefetch_bytes)
+        return Stream(self._source, self._pinned(plan), builder, prefetch_bytes)
 
     def _table(self) -> Table:
         return schema_table(self.schema, f"Dataset {self.name!r}: {counted(len(self), 'record')},")
 
-    def _require_sound(self) -> None:
+    def _require_undamaged(self) -> None:
         if self._description.refusal:
             raise DataError(self._description.refusal, "damaged")
 
@@ -222,46 +222,56 @@ class Dataset:
         return self._derive(views.extend(self._view, op))
 
     def _derive(self, view: views.View, **changes: Any) -> Self:
-        self._require_sound()
-        derived = copy.copy(self)
-        vars(derived).update({"_view": view, "_count": None, **changes})
+        self._require_undamaged()
+        derived = self._uncounted(view)
+        vars(derived).update(changes)
         if not derived._defers_counting:
             len(derived)
         return derived
 
+    def _uncounted(self, view: views.View) -> Self:
+        derived = copy.copy(self)
+        derived._view, derived._count, derived._last_view = view, None, None
+        return derived
+
     def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
         specs = choose_specs(features, self.schema, self._description.preset)
-        locators = [partial(self._source.locate, stored) for stored in self._stored]
         if probes := {name: probe for name, spec in specs.items() if (probe := spec._probe())}:
-            prober = BatchBuilder(probes, self.schema, *locators)
-            probed = prober.outputs(self._frame_at(0, _PROBED_RECORDS, prober))
-            specs |= {name: specs[name]._settled(output) for name, output in probed.items()}
+            specs |= {name: specs[name]._settled(out) for name, out in self._probe(probes).items()}
         if pack is None:
-            return BatchBuilder(specs, self.schema, *locators)
-        return PackedBuilder(pack, specs, self.schema, *locators)
+            return BatchBuilder(specs, self.schema, *self._locators)
+        return PackedBuilder(pack, specs, self.schema, *self._locators)
+
+    def _probe(self, specs: Mapping[str, Spec]) -> dict[str, Output]:
+        """The first records' outputs, for specs whose type only the data can tell."""
+        builder = BatchBuilder(specs, self.schema, *self._locators)
+        return builder.outputs(self._frame_at(0, _PROBED_RECORDS, builder))
+
+    @property
+    def _locators(self) -> list[Callable[[int], str]]:
+        return [partial(self._source.locate, stored) for stored in self._stored]
 
     def _frame_at(self, position: int, count: int, builder: BatchBuilder) -> Frame:
-        plan = self._plan(builder, batch_size=count, shuffle=False, epoch=0, epochs=1)
-        (frame,) = self._source.frames(
-            self._pinned({**plan, "position": position, "steps": 1, "allow_damage": True})
-        )
+        schedule = Schedule(len(self), count, 1, "short", end_epoch=1)
+        plan = self._plan(builder, schedule, ResumePoint(0, position))
+        (frame,) = self._source.frames(self._pinned(replace(plan, steps=1, allow_damage=True)))
         return frame
 
-    def _pinned(self, question: pins.Question) -> pins.Question:
-        return pins.pinned(question, [stored.schema for stored in self._stored])
+    def _plan(self, builder: BatchBuilder, schedule: Schedule, start: ResumePoint) -> Plan:
+        features = {name: spec_to_json(spec._for_server()) for name, spec in builder.specs.items()}
+        layouts = {name: binding.layouts for name, binding in builder.bindings.items()}
+        return Plan(WireView(self._view), schedule, start, features, layouts, pack=builder.pack)
 
-    def _plan(self, builder: BatchBuilder, **order: Any) -> Plan:
-        return {
-            "version": PLAN_VERSION,
-            "view": self._view,
-            "features": {name: spec_to_json(s._for_server()) for name, s in builder.specs.items()},
-            "layouts": {
-                name: [asdict(layout) for layout in binding.layouts]
-                for name, binding in builder.bindings.items()
-            },
-            "compact": True,
-            **order,
-        }
+    def _pinned(self, plan: Plan) -> Plan:
+        plan = plan.pinned([stored.schema for stored in self._stored])
+        return replace(plan, view=self._reuse(plan.view))
+
+    def _reuse(self, view: WireView) -> WireView:
+        """The view of the last request if it is equal, since that one is already serialised."""
+        if (last := self._last_view) and last == view:
+            return last
+        self._last_view = view
+        return view
 
 
 def is_one_index(index: Any) -> bool:

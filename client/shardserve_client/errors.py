@@ -1,12 +1,5 @@
 """Errors, arranged by what the caller can do about them.
 
-ShardserveError
-    RequestError        mend the call: a bad argument, spec or feature name
-    NotFoundError       no such dataset or record
-    DataError           mend the data: damage, or a record that does not fit its spec
-    MismatchError       the data, or a saved state, is not the one that was pinned
-    UnavailableError    try later: the server cannot be reached, or cannot answer yet
-
 The server raises the same classes, and they cross the wire as problem documents.
 """
 
@@ -29,11 +22,15 @@ class ShardserveError(Exception):
 
 
 class RequestError(ShardserveError, ValueError):
+    """A bad argument, spec or feature name."""
+
     code = "invalid_request"
     status = 400
 
 
 class NotFoundError(ShardserveError, LookupError):
+    """A dataset or record that does not exist."""
+
     code = "not_found"
     status = 404
 
@@ -45,16 +42,22 @@ class RecordIndexError(NotFoundError, IndexError):
 
 
 class DataError(ShardserveError):
+    """Damage, or a record that does not fit its spec."""
+
     code = "bad_data"
     status = 422
 
 
 class MismatchError(ShardserveError, ValueError):
+    """Data, or a saved state, that is not the one that was pinned."""
+
     code = "snapshot_gone"
     status = 409
 
 
 class UnavailableError(ShardserveError):
+    """A server that cannot be reached, or is not ready."""
+
     code = "unavailable"
     status = 503
 
@@ -83,6 +86,8 @@ def from_problem(problem: Mapping[str, Any]) -> ShardserveError:
     kinds = (RequestError, NotFoundError, DataError, MismatchError, UnavailableError)
     fallback = RequestError if 400 <= status < 500 else ShardserveError
     kind = next((kind for kind in kinds if kind.status == status), fallback)
+    if problem["code"] == RecordIndexError.code:
+        kind = RecordIndexError
     error = kind(problem["detail"], problem["code"])
     error.status = status
     return error

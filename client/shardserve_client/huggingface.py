@@ -22,7 +22,7 @@ from .core.schedule import Schedule
 from .dataset import Dataset
 from .errors import DataError, RequestError
 from .specs import Features
-from .stream import Stream
+from .stream import Stream, plan_of
 
 with needing("transformers, accelerate and torch"):
     import torch
@@ -223,9 +223,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             last=last,
             **options,
         )
-        open()  # Bad features and options are reported before the model is prepared.
-        schedule = Schedule(len(dataset), batch_size, args.world_size, last, None)
-        return _Loader(dataset, open, schedule, self._collate)
+        # Opening a stream now reports bad features and options before the model is prepared.
+        return _Loader(dataset, open, plan_of(open()).schedule, self._collate)
 
     def _used(self, features: Mapping[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -405,7 +404,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 def _is_ours(dataset: Any) -> bool:
-    if not isinstance(dataset, Dataset) and type(dataset).__module__.startswith(f"{__package__}."):
+    if not isinstance(dataset, Dataset) and type(dataset).__module__.startswith(
+        "shardserve_client."
+    ):
         raise RequestError(
             f"Trainer takes the dataset itself, from Client.dataset or shardserve.open, not a "
             f"{type(dataset).__name__}."

@@ -8,7 +8,7 @@ from .adapting import convert_batch, is_numeric, narrowed, needing
 from .core.batch import PER_FEATURE, Batch
 from .core.columns import Array
 from .errors import RequestError
-from .stream import Stream
+from .stream import Stream, builder_of, plan_of, replan
 
 with needing("jax"):
     import jax
@@ -97,15 +97,15 @@ class _GlobalArrays:
     """
 
     def __init__(self, stream: Stream, sharding: Any) -> None:
-        schedule = stream._schedule
-        self._builder, self._rows = stream._builder, schedule.batch_size
+        schedule = plan_of(stream).schedule
+        self._builder, self._rows = builder_of(stream), schedule.batch_size
         self._ranks = schedule.world_size
         self._shapes: dict[tuple[str, int], tuple[int, ...]] = {}
         if self._ranks > 1:
-            _require_rank(stream._plan["rank"], self._ranks, sharding)
+            _require_rank(plan_of(stream).rank, self._ranks, sharding)
             _require_divisible("A batch", (schedule.stride,), _first_axes(sharding, 1))
         if schedule.last == "short":
-            stream._plan["last"], stream._schedule = "pad", replace(schedule, last="pad")
+            replan(stream, schedule=replace(schedule, last="pad"))
 
     def require_fixed_lengths(self, batch: Batch) -> None:
         for name in batch if self._ranks > 1 else ():

@@ -7,10 +7,10 @@ from typing import Any
 from .adapting import narrowed, needing, require_dense
 from .core.arguments import whole_number
 from .core.batch import Batch
-from .core.state import Bookmark
+from .core.plan import ResumePoint
 from .dataset import Dataset
 from .errors import RecordIndexError, RequestError, unknown_name
-from .stream import Stream
+from .stream import Stream, builder_of, plan_of, replan
 
 with needing("keras"):
     import keras
@@ -51,10 +51,9 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._coming: tuple[int, int] | None = None
         self._given: set[int] = set()
         self._distribute()
-        stream = self._open()
-        for name in set(used) - set(stream._builder.specs):
-            raise RequestError(unknown_name("feature", name, stream._builder.specs))
-        self._builder, self._used = stream._builder, used
+        self._builder, self._used = builder_of(self._open()), used
+        for name in set(used) - set(self._builder.specs):
+            raise RequestError(unknown_name("feature", name, self._builder.specs))
 
     @property
     def workers(self) -> int:
@@ -105,13 +104,13 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         distribution = keras.distribution.distribution()
         options = {**self._asked, **_rank_options(distribution, self._asked)}
         stream = self._dataset.batches(**options)
-        schedule = stream._schedule
+        schedule = plan_of(stream).schedule
         replicas = getattr(distribution, "num_model_replicas", 1)
         parts = replicas * schedule.world_size // getattr(distribution, "num_data_shards", 1)
         is_uneven = replicas > 1 and schedule.records % schedule.stride % parts
         if schedule.last == "short" and is_uneven:
             options["last"] = "pad"  # Keras gives every replica an equal part of each batch.
-        options |= {"rank": stream._plan["rank"], "world_size": schedule.world_size}
+        options |= {"rank": plan_of(stream).rank, "world_size": schedule.world_size}
         is_jax = distribution is not None and keras.backend.backend() == "jax"
         self._is_global = is_jax and schedule.world_size > 1
         if options != self._options:
@@ -123,11 +122,12 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     def _seek(self, index: int) -> Batch:
         stream = self._open()
-        stream._move(Bookmark(self.epoch, skip=int(index)))
+        replan(stream, ResumePoint(self.epoch, skip=int(index)))
         if self._coming == (self.epoch, index):
             self._stream = stream
             return next(stream)
-        self._stream, stream._plan["steps"] = None, 1
+        self._stream = None
+        replan(stream, steps=1)
         with stream:
             return next(stream)
 

@@ -7,7 +7,7 @@ depends on Keras's internals.
 """
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,11 +15,8 @@ import numpy as np
 from .errors import RequestError
 from .keras_weights import Weigher
 
-if TYPE_CHECKING:
-    from .keras import KerasDataset
 
-
-def take_over(data: "KerasDataset") -> None:
+def take_over(data: keras.utils.PyDataset) -> None:
     """If Keras is making an adapter for that dataset, have it read through a Feed."""
     adapter = _caller("__init__")[1].get("self")
     if getattr(adapter, "py_dataset", None) is not data:
@@ -51,7 +48,7 @@ def require_not_sharded() -> None:
 class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     """The dataset's batches, with weights that fit the model, in the epoch that `fit` is in."""
 
-    def __init__(self, data: "KerasDataset", class_weight: Any) -> None:
+    def __init__(self, data: keras.utils.PyDataset, class_weight: Any) -> None:
         super().__init__(data._workers, data.use_multiprocessing, data.max_queue_size)
         method, call = _caller("fit", "evaluate", "predict")
         self._data, self.weigher = data, None

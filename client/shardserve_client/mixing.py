@@ -1,4 +1,4 @@
-"""Drawing from several datasets by weight."""
+"""Mixes: datasets that draw from several others by weight."""
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -32,7 +32,7 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
         raise RequestError(f"mix takes a list of (dataset, weight) pairs, not {sources!r:.200}.")
     parts = [given if isinstance(given, Dataset) else given._dataset for given, _ in pairs]
     for part in parts:
-        part._require_sound()
+        part._require_undamaged()
     weights = views.weights(weight for _, weight in pairs)
     if length is not None:
         length = whole_number("length", length, 1, views.MAX_MIX_LENGTH)
@@ -41,7 +41,7 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
     schema = merge_schemas([part.schema for part in parts])
     description = Description(
         "+".join(part.name for part in parts),
-        views.joint_fingerprint(views.fingerprints(view)),
+        views.fingerprint(view),
         0,
         schema,
         merge_presets([(part.schema, part._description.preset) for part in parts], schema),

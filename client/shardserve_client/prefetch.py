@@ -1,4 +1,4 @@
-"""Batches made ahead of need on a thread, up to a number of bytes."""
+"""Prefetching: batches built, and given to the caller's functions, ahead of need."""
 
 import os
 import threading
@@ -6,39 +6,44 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from .core.batch import Batch
-from .core.columns import reuse_freed_memory
+from .core.plan import ResumePoint
 from .core.source import Frames
-from .core.state import Bookmark
 from .core.wire import Frame
-from .mapping import Mapper, Stage
+from .errors import RequestError
 from .stats import Meter
 
 _OBJECT_BYTES = 40
 _FEATURE_BYTES = 500
 
 
+class Stage(NamedTuple):
+    """One call of `Stream.map`."""
+
+    function: Callable[[Any], Any]
+    workers: int
+
+
 class Prefetcher:
-    """Holds at most `max_bytes`, and the one batch that crosses that line."""
+    """A thread and its queue, which holds `max_bytes` and the one batch that crosses that line."""
 
     def __init__(
         self,
         frames: Frames,
-        build: Callable[[Frame], tuple[Batch, Bookmark]],
+        build: Callable[[Frame], tuple[Batch, ResumePoint]],
         stages: Sequence[Stage],
         max_bytes: int,
         meter: Meter,
     ) -> None:
-        reuse_freed_memory()
         self.pid = os.getpid()
         self._frames = frames
         self._meter = meter
-        self._mapper = Mapper(stages) if stages else None
+        self._mapper = _Mapper(stages) if stages else None
         # What a function makes of a batch has no known size, so those are counted instead.
         self._room = self._mapper.depth if self._mapper else max_bytes
-        self._ready: deque[tuple[Any, Bookmark, int, int]] = deque()
+        self._ready: deque[tuple[Any, ResumePoint, int, int]] = deque()
         self._finished = self._closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -57,8 +62,8 @@ class Prefetcher:
             future = self._ready[0][0]
         return bool(futures.wait([future], timeout).done)
 
-    def take(self) -> tuple[Batch, Bookmark, int] | None:
-        """The next batch, the place after it and its count of errors; or None at the end.
+    def take(self) -> tuple[Batch, ResumePoint, int] | None:
+        """The next batch, the point after it and its count of errors; or None at the end.
 
         An error comes after the batches before it.
         """
@@ -69,11 +74,11 @@ class Prefetcher:
                 if self._finished:
                     return None
                 self._changed.wait()
-            batch, bookmark, errors, size = self._ready.popleft()
+            batch, point, errors, size = self._ready.popleft()
             self._room += size
             self._changed.notify_all()
         try:
-            return batch.result() if self._mapper else batch, bookmark, errors
+            return batch.result() if self._mapper else batch, point, errors
         except futures.CancelledError:
             if self._closed:
                 return None
@@ -92,20 +97,20 @@ class Prefetcher:
         if self._thread is not threading.current_thread():
             self._thread.join(timeout=2)
 
-    def _run(self, build: Callable[[Frame], tuple[Batch, Bookmark]]) -> None:
+    def _run(self, build: Callable[[Frame], tuple[Batch, ResumePoint]]) -> None:
         error, mapper = None, self._mapper
         try:
             began = perf_counter()
             for frame in self._frames:
                 fetched = perf_counter()
-                batch, bookmark = build(frame)
+                batch, point = build(frame)
                 self._meter.add(frame, fetched - began, perf_counter() - fetched)
                 errors, size = len(batch.errors), 1 if mapper else _size_of(batch, frame)
                 item = mapper.submit(batch) if mapper else batch
                 with self._changed:
                     if self._closed:
                         break
-                    self._ready.append((item, bookmark, errors, size))
+                    self._ready.append((item, point, errors, size))
                     self._room -= size
                     self._changed.notify_all()
                     while self._ready and self._room <= 0:
@@ -119,6 +124,47 @@ class Prefetcher:
             self._changed.notify_all()
         if mapper:
             mapper.finish()
+
+
+class _Mapper:
+    """The threads of each stage. A stage with one thread sees the batches in order."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.depth = sum(stage.workers for stage in stages) + 1
+        """How many batches it takes to keep every thread busy."""
+        self._stages = [
+            (function, futures.ThreadPoolExecutor(workers, "shardserve-map"))
+            for function, workers in stages
+        ]
+
+    def submit(self, batch: Batch) -> futures.Future[Any]:
+        future: futures.Future[Any] = futures.Future()
+        future.set_result(batch)
+        for function, pool in self._stages:
+            future = pool.submit(_apply, function, future)
+        return future
+
+    def finish(self) -> None:
+        """Wait for the calls that were submitted, and for the threads to end."""
+        for _, pool in self._stages:
+            pool.shutdown()
+
+    def close(self) -> None:
+        """Calls that have begun run to their end."""
+        for _, pool in self._stages:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _apply(function: Callable[[Any], Any], before: futures.Future[Any]) -> Any:
+    given = before.result()
+    try:
+        result = function(given)
+    except StopIteration as error:  # It would pass for the end of the stream.
+        raise RuntimeError("The function given to map raised StopIteration.") from error
+    if result is None:
+        raise RequestError("The function given to map returned None; it must return the batch.")
+    is_bare = isinstance(result, dict) and not getattr(result, "state", None)
+    return given.with_features(result) if is_bare and isinstance(given, Batch) else result
 
 
 def _size_of(batch: Batch, frame: Frame) -> int:

@@ -33,7 +33,7 @@ def detect() -> World | None:
 
     A framework that has joined a job is asked first, but none is imported or initialised for it.
     """
-    return _from_torch() or _from_jax() or _from_launcher()
+    return torch_world() or _from_jax() or _from_launcher()
 
 
 def choose_world(rank: Rank, world_size: int) -> World:
@@ -81,7 +81,7 @@ def _warn_of_repeats(world_size: int) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def _from_torch() -> World | None:
+def torch_world() -> World | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return World(distributed.get_rank(), distributed.get_world_size())

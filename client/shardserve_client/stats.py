@@ -1,4 +1,4 @@
-"""Where a stream's time goes."""
+"""A stream's statistics: where its time goes."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,8 @@ class Stats:
 
 @dataclass
 class ReceivedFrame(Frame):
+    """A frame from a server, with the cost of receiving it."""
+
     size: int = 0
     server_seconds: float = 0
     network_seconds: float = 0

@@ -1,31 +1,24 @@
-"""An iterator of batches that can be saved and resumed."""
+"""An iterator of batches that can be saved and resumed.
+
+The functions after the class are all that an adapter may use beyond its public methods.
+"""
 
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
 from .core.arguments import whole_number
 from .core.batch import Batch, BatchBuilder
-from .core.schedule import Schedule
-from .core.source import Plan, Source
-from .core.state import (
-    Bookmark,
-    bookmark_after,
-    bookmark_of,
-    from_state,
-    identity_of,
-    require_within,
-    resume_plan,
-    resumed_with,
-    to_state,
-)
+from .core.plan import Plan, ResumePoint
+from .core.source import Source
+from .core.state import from_state, identity_of, require_within, resumed_with, to_state
 from .core.wire import Frame
 from .errors import RequestError
-from .mapping import Stage
-from .prefetch import Prefetcher
+from .prefetch import Prefetcher, Stage
 from .stats import Meter, Stats
 
 
@@ -33,23 +26,17 @@ class Stream:
     """One pass over `Dataset.batches`. Reading starts, in the background, at the first `next`."""
 
     def __init__(
-        self,
-        source: Source,
-        plan: Plan,
-        schedule: Schedule,
-        builder: BatchBuilder,
-        prefetch_bytes: int,
+        self, source: Source, plan: Plan, builder: BatchBuilder, prefetch_bytes: int
     ) -> None:
         self._source = source
         self._plan = plan
-        self._schedule = schedule
         self._builder = builder
         self._prefetch_bytes = prefetch_bytes
         self._identity = identity_of(plan)
-        self._bookmark = bookmark_of(plan)
-        self._every = 1
+        self._point = plan.start
         self._stages: list[Stage] = []
         self._prefetcher: Prefetcher | None = None
+        self._finalizer: Callable[[], object]
         self._length: int | None = None
         self._closed = False
         self._meter = Meter()
@@ -60,29 +47,29 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        began, before = perf_counter(), (self._bookmark, self.error_count)
+        began, before = perf_counter(), (self._point, self.error_count)
         try:
-            prefetcher = self._start()
+            prefetcher = start_reading(self)
             if taken := prefetcher.take() if prefetcher else None:
-                batch, bookmark, errors = taken
+                batch, point, errors = taken
                 self._meter.batches += 1
                 self._meter.wait_seconds += perf_counter() - began
-                self._bookmark, self.error_count = bookmark, self.error_count + errors
+                self._point, self.error_count = point, self.error_count + errors
                 return batch
         except BaseException:  # Ctrl-C too. The place is kept, so another `next` goes on from it.
-            self._bookmark, self.error_count = before
+            self._point, self.error_count = before
             self._stop()
             raise
         raise StopIteration
 
     def __len__(self) -> int:
         """The steps of the whole stream, wherever it now stands."""
-        if (epochs := self._plan["epochs"]) is None:
+        if (epochs := self._plan.epochs) is None:
             raise TypeError("An endless stream has no length.")
-        if "pack" not in self._plan:
-            return self._schedule.count(epochs)
+        if not self._plan.pack:
+            return self._plan.schedule.count(epochs)
         if self._length is None:
-            self._length = self._source.count(self._plan)
+            self._length = self._source.count_steps(self._plan)
         return self._length
 
     def __bool__(self) -> bool:
@@ -113,41 +100,19 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON that resumes after the last batch handed out. It is the same on every rank."""
-        return to_state(self._identity, self._bookmark)
+        return to_state(self._identity, self._point)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved place. The batch size and world size need not be what they were."""
         plan, identity = resumed_with(state, self._plan)
-        bookmark = from_state(state, identity_of(plan), self._schedule.records)
-        require_within(bookmark, plan, self._schedule)
-        self._move(bookmark, self._every)
-        self._plan, self._identity = plan, identity
+        point = from_state(state, plan)
+        require_within(point, plan)
+        self._stop()
+        self._plan, self._identity, self._point = plan, identity, point
 
     def close(self) -> None:
         self._closed = True
         self._stop()
-
-    def _read_state(self, state: Mapping[str, Any]) -> Bookmark:
-        return from_state(state, self._identity, self._schedule.records)
-
-    def _move(self, bookmark: Bookmark, every: int = 1) -> None:
-        """Go on from `bookmark`, with one step in `every`."""
-        self._stop()
-        self._bookmark, self._every = bookmark, every
-
-    def _start(self) -> Prefetcher | None:
-        """The running prefetcher, or None if there is nothing to read."""
-        if self._prefetcher and self._prefetcher.pid == os.getpid():
-            return self._prefetcher
-        if self._closed or not (plan := resume_plan(self._plan, self._bookmark)):
-            return None
-        frames = self._source.frames({**plan, "every": self._every})
-        # The thread must not refer to the stream, so that dropping the stream stops it.
-        build = partial(_build, self._builder, self._identity, self._every)
-        prefetcher = Prefetcher(frames, build, self._stages, self._prefetch_bytes, self._meter)
-        self._finalizer = weakref.finalize(self, prefetcher.close)
-        self._prefetcher = prefetcher
-        return prefetcher
 
     def _stop(self) -> None:
         if self._prefetcher:
@@ -155,9 +120,49 @@ class Stream:
             self._finalizer()
 
 
+def plan_of(stream: Stream) -> Plan:
+    """The plan of the whole stream, wherever it now stands."""
+    return stream._plan
+
+
+def builder_of(stream: Stream) -> BatchBuilder:
+    return stream._builder
+
+
+def resume_point(stream: Stream) -> ResumePoint:
+    """The point after the last batch handed out."""
+    return stream._point
+
+
+def steps_left(stream: Stream) -> int:
+    rest = replace(stream._plan, start=stream._point)
+    return 0 if rest.is_empty else stream._source.count_steps(rest)
+
+
+def replan(stream: Stream, point: ResumePoint | None = None, **changes: Any) -> None:
+    """Have the stream go on from `point`, if given, with those fields of its plan changed."""
+    stream._stop()
+    stream._plan, stream._point = replace(stream._plan, **changes), point or stream._point
+
+
+def start_reading(stream: Stream) -> Prefetcher | None:
+    """The stream's running prefetcher, or None if there is nothing to read."""
+    if stream._prefetcher and stream._prefetcher.pid == os.getpid():
+        return stream._prefetcher
+    if stream._closed or (rest := replace(stream._plan, start=stream._point)).is_empty:
+        return None
+    frames = stream._source.frames(rest)
+    # The thread must not refer to the stream, so that dropping the stream stops it.
+    build = partial(_build, stream._builder, stream._identity, rest.every)
+    prefetcher = Prefetcher(frames, build, stream._stages, stream._prefetch_bytes, stream._meter)
+    stream._finalizer = weakref.finalize(stream, prefetcher.close)
+    stream._prefetcher = prefetcher
+    return prefetcher
+
+
 def _build(
     builder: BatchBuilder, identity: dict[str, Any], every: int, frame: Frame
-) -> tuple[Batch, Bookmark]:
-    batch, bookmark = builder.build(frame), bookmark_after(frame, every)
-    batch.state = to_state(identity, bookmark)
-    return batch, bookmark
+) -> tuple[Batch, ResumePoint]:
+    batch, point = builder.build(frame), ResumePoint.after(frame.metadata, every)
+    batch.state = to_state(identity, point)
+    return batch, point

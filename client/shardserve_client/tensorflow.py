@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .adapting import needing
-from .core.arguments import one_of
-from .core.batch import PER_FEATURE, PER_ROW, Batch
+from .adapting import choose_extras, extras_of, needing
+from .core.batch import Batch
 from .core.ragged import Ragged
 from .dataset import Dataset
 from .errors import RequestError
-from .stream import Stream
+from .stream import Stream, builder_of, plan_of, replan
 
 with needing("tensorflow"):
     import tensorflow as tf
@@ -34,7 +33,7 @@ def to_tf_dataset(
     `extras` names attributes of each batch to put beside its features; "state" comes as JSON.
     `state` is a saved one to begin from.
     """
-    extras = [one_of("Each extra", e, *PER_ROW, *PER_FEATURE, "epoch", "state") for e in extras]
+    extras = choose_extras(extras)
 
     def open_stream() -> Stream:
         return dataset.batches(batch_size, features, **options)
@@ -52,29 +51,24 @@ def to_tf_dataset(
 
     resume()
     with open_stream() as stream:
-        stream._plan["steps"] = 1
+        plan = plan_of(stream)
+        replan(stream, steps=1)
         # Passes run later and on other threads, and must have the rank that gave the length.
-        options |= {"rank": stream._plan["rank"], "world_size": stream._schedule.world_size}
+        options |= {"rank": plan.rank, "world_size": plan.schedule.world_size}
         signature = _signature(stream, next(stream), extras)
     result = tf.data.Dataset.from_generator(generate, output_signature=signature)
-    if stream._schedule.world_size > 1:  # tf.distribute must not shard it again.
+    if plan.schedule.world_size > 1:  # tf.distribute must not shard it again.
         sharded = tf.data.Options()
         sharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         result = result.with_options(sharded)
-    if state is not None or "pack" in stream._plan:
+    if state is not None or plan.pack:
         return result
-    steps = tf.data.INFINITE_CARDINALITY if stream._plan["epochs"] is None else len(stream)
+    steps = tf.data.INFINITE_CARDINALITY if plan.epochs is None else len(stream)
     return result.apply(tf.data.experimental.assert_cardinality(steps))
 
 
 def _element(batch: Batch, extras: Sequence[str]) -> dict[str, Any]:
-    element = dict(batch)
-    for extra in extras:
-        if extra in batch:
-            raise RequestError(f"A feature is called {extra!r}; rename it, or change extras.")
-        if (value := getattr(batch, extra)) is None:
-            raise RequestError(f"Only a mix has {extra!r}.")
-        element[extra] = value
+    element = {**batch, **extras_of(batch, extras)}
     if "state" in extras:
         element["state"] = np.array(json.dumps(batch.state), object)
     if "epoch" in extras:
@@ -84,7 +78,8 @@ def _element(batch: Batch, extras: Sequence[str]) -> dict[str, Any]:
 
 def _signature(stream: Stream, sample: Batch, extras: Sequence[str]) -> dict[str, Any]:
     """Types are those of a real batch; a size is given only where no batch can differ in it."""
-    rows = None if stream._schedule.last == "short" else stream._schedule.batch_size
+    schedule = plan_of(stream).schedule
+    rows = None if schedule.last == "short" else schedule.batch_size
 
     def describe(name: str, value: Any, padded: bool = False) -> Any:
         if isinstance(value, dict):
@@ -101,7 +96,7 @@ def _signature(stream: Stream, sample: Batch, extras: Sequence[str]) -> dict[str
         return tf.RaggedTensorSpec(shape, dtype, depth) if depth else tf.TensorSpec(shape, dtype)
 
     return {
-        name: describe(name, value, stream._builder.is_padded_to_longest(name, sample))
+        name: describe(name, value, builder_of(stream).is_padded_to_longest(name, sample))
         for name, value in _element(sample, extras).items()
     }
 

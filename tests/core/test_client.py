@@ -8,6 +8,7 @@ import pickle
 import socket
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -80,6 +81,37 @@ def test_single_records(client):
     with pytest.raises(IndexError, match="no record 1000"):
         dataset[COUNT]
     assert [record["id"] for record in client.dataset("a b%c")] == list(range(10))
+
+
+def test_a_view_is_serialised_once_for_all_its_requests(server, monkeypatch):
+    indices, dumped, dumps = list(range(COUNT))[::-1], [], json.dumps
+    monkeypatch.setattr(json, "dumps", lambda *a, **k: dumped.append(dumps(*a, **k)) or dumped[-1])
+    with ss.Client([server.url, f"http://localhost:{server.port}"]) as replicas:
+        view = replicas.dataset("big")[indices]
+        assert view[0]["id"] == COUNT - 1
+        assert ids(view, batch_size=50) == ids(view) == indices
+    assert sum("997, 996, 995" in text for text in dumped) == 1
+
+
+def test_one_url_is_read_on_the_prefetch_thread(client):
+    before = set(threading.enumerate())
+    with client.dataset("big").batches(10, epochs=None) as stream:
+        next(stream)
+        assert [t.name for t in {*threading.enumerate()} - before] == ["shardserve-prefetch"]
+
+
+def test_only_a_remote_stream_primes_the_allocator(client, root):
+    """Freeing a large block makes glibc keep blocks up to that size from then on."""
+
+    def peak(dataset):
+        tracemalloc.start()
+        try:
+            assert ids(dataset) == list(range(10))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(shardserve.open(root / "a b%c")) < 16e6 < peak(client.dataset("a b%c"))
 
 
 def test_errors_keep_their_kind_and_words(client):
@@ -245,7 +277,7 @@ def test_async_streams_make_no_request_on_the_event_loop(tmp_path, monkeypatch, 
     assert first["grid"].dtype == np.int16
 
 
-def test_the_server_answers_while_it_indexes_and_the_client_waits(tmp_path):
+def test_the_server_responds_while_it_indexes_and_the_client_waits(tmp_path):
     shard = write_shard(tmp_path / "slow.tfrecord", numbered(5))
     slot = Cache(tmp_path / "cache", 0).slot(shard)
     slot.folder.mkdir()

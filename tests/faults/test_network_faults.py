@@ -96,8 +96,8 @@ def test_a_change_that_still_parses_is_not_believed(proxy, read):
         Fault(DOWN, after(proxy, DOWN, rb"vnd.shard")),
         Fault(DOWN, after(proxy, DOWN, rb"no-sto"), bits=128),
     ]
-    unsealed = Fault(DOWN, after(proxy, DOWN, rb".*shardserve-check"))
-    for chosen in [*([fault] for fault in faults), [unsealed, faults[10]]]:
+    unchecked = Fault(DOWN, after(proxy, DOWN, rb".*shardserve-check"))
+    for chosen in [*([fault] for fault in faults), [unchecked, faults[10]]]:
         proxy.arm(*chosen)
         assert read(proxy.url) == expected, chosen
         assert not proxy.pending
@@ -137,7 +137,7 @@ def test_a_stream_goes_on_from_a_cut_before_any_frame(proxy, order):
         assert not proxy.pending
 
 
-def test_answers_that_are_always_changed_end_in_an_error_that_says_so(proxy):
+def test_responses_that_are_always_changed_end_in_an_error_that_says_so(proxy):
     client = ss.Client(proxy.url, retry_seconds=0)
     client.datasets()
     proxy.arm(Fault(DOWN, after(proxy, DOWN, rb'"name":"he')))
@@ -145,21 +145,21 @@ def test_answers_that_are_always_changed_end_in_an_error_that_says_so(proxy):
         ss.Client(proxy.url, retry_seconds=0).datasets()
 
 
-def test_a_sealed_refusal_is_asked_for_once(proxy):
+def test_a_refusal_with_a_checksum_is_requested_once(proxy):
     with pytest.raises(ss.NotFoundError, match="Did you mean 'heavy'"):
         ss.Client(proxy.url).dataset("héavy")
     assert proxy.carried[UP].count(b"GET ") == 1
 
 
-def test_the_seal_never_changes(server):
+def test_the_checksum_never_changes(server):
     """Clients and servers of different releases must compute the same one."""
     headers, view = {"Content-Type": "application/json; charset=utf-8"}, b'{"dataset": "rows"}'
-    answer = server.http.post("/v1/count/records?b=%C3%A9&a=", content=view, headers=headers)
-    sealed = f'application/json{view.decode()}/v1/count/records?a=&b=é200{{"count":{COUNT}}}'
-    assert answer.headers["Shardserve-Checksum"] == f"{crc32c(sealed.encode()):08x}"
+    response = server.http.post("/v1/count/records?b=%C3%A9&a=", content=view, headers=headers)
+    covered = f'application/json{view.decode()}/v1/count/records?a=&b=é200{{"count":{COUNT}}}'
+    assert response.headers["Shardserve-Checksum"] == f"{crc32c(covered.encode()):08x}"
 
 
-def test_a_server_that_seals_nothing_is_believed(proxy, monkeypatch):
+def test_a_server_without_checksums_is_believed(proxy, monkeypatch):
     expected = everything(proxy.url)
     monkeypatch.setattr(checksum, "HEADER", "Not-Sent")
     assert everything(proxy.url) == expected

@@ -63,22 +63,22 @@ def test_cuts_and_garbled_frames_change_nothing(training_server, local, order, c
 def test_retry_after_is_obeyed(training_server, local, status):
     times = []
 
-    def answer(relay):
+    def respond(relay):
         times.append(time.monotonic())
         return refusal(status, 0.3) if len(times) < 2 else None
 
-    with Relay(training_server, answer=answer) as relay:
+    with Relay(training_server, respond=respond) as relay:
         assert read(dataset_at([relay])) == read(local[0])
     assert [later - earlier >= 0.3 for earlier, later in pairwise(times)] == [True]
 
 
 @pytest.mark.parametrize("fault", ["refuses", "hangs", "crawls"])
 def test_a_bad_replica_is_routed_round_and_taken_back(training_server, local, fault):
-    mended = threading.Event()
+    repaired = threading.Event()
     behaviour = {
-        "refuses": {"answer": lambda relay: not mended.is_set() and refusal(503)},
-        "hangs": {"meddle": lambda relay, data: mended.wait() and data},
-        "crawls": {"meddle": lambda relay, data: [mended.wait(1), data][1]},
+        "refuses": {"respond": lambda relay: not repaired.is_set() and refusal(503)},
+        "hangs": {"meddle": lambda relay, data: repaired.wait() and data},
+        "crawls": {"meddle": lambda relay, data: [repaired.wait(1), data][1]},
     }[fault]
     with relays(training_server, behaviour, {}) as (bad, good):
         stream = dataset_at([bad, good], timeout=1000).batches(16, epochs=None, prefetch_bytes=1)
@@ -87,7 +87,7 @@ def test_a_bad_replica_is_routed_round_and_taken_back(training_server, local, fa
             assert list(map(plain, islice(stream, 150))) == list(map(plain, islice(expected, 150)))
             assert bad.requests
             assert bad.bytes < good.bytes / 5
-            mended.set()
+            repaired.set()
             while bad.bytes < 300_000:
                 assert next(stream).indices.tolist() == next(expected).indices.tolist()
 
@@ -104,7 +104,7 @@ def test_a_replica_with_other_data_is_never_used(training_server, local, tmp_pat
 
 
 def test_a_fault_of_the_data_is_not_blamed_on_a_replica(training_server):
-    with relays(training_server, {"answer": lambda relay: refusal(503)}, {}) as replicas:
+    with relays(training_server, {"respond": lambda relay: refusal(503)}, {}) as replicas:
         stream = dataset_at(replicas).batches(1, {"tokens": ss.Fixed(len(row(0)["tokens"]))}, False)
         assert next(stream).indices == [0]
         with pytest.raises(ss.DataError, match="record 1,"):
@@ -120,7 +120,7 @@ def test_when_all_are_down_one_error_names_each(training_server):
         with pytest.raises(ss.UnavailableError, match="all 3 replicas after") as caught:
             attempt()
         assert all(replica.url in str(caught.value) for replica in replicas)
-    assert not [name for name in our_threads() if "replica" in name]
+    assert not [name for name in our_threads() if "reader" in name]
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ def test_three_servers_of_which_two_are_killed(training_paths, local):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_stats_count_batches_bytes_and_retries(training_server, count):
-    shy = {"answer": lambda relay: len(relay.requests) == 1 and refusal(503)}
+    shy = {"respond": lambda relay: len(relay.requests) == 1 and refusal(503)}
     with relays(training_server, *[shy] * count) as replicas:
         stream = dataset_at(replicas).batches(16, epochs=3)
         assert len(list(stream)) == stream.stats.batches == 189

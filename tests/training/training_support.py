@@ -62,9 +62,9 @@ def our_threads():
 class Relay:
     """A loopback relay to a test's own server. `meddle(relay, data)` may change what comes back."""
 
-    def __init__(self, server, meddle=None, answer=None, tls=None):
+    def __init__(self, server, meddle=None, respond=None, tls=None):
         self.requests, self.bytes = [], 0
-        self._port, self._meddle, self._answer = server.port, meddle, answer
+        self._port, self._meddle, self._respond = server.port, meddle, respond
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._tls = tls
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -93,11 +93,11 @@ class Relay:
             if is_stream := request.startswith(b"POST /v1/batches"):
                 self.requests.append(request)
             with socket.create_connection(("127.0.0.1", self._port)) as server:
-                answer = is_stream and self._answer and self._answer(self)
-                server.sendall(b"" if answer else request)
+                response = is_stream and self._respond and self._respond(self)
+                server.sendall(b"" if response else request)
                 threading.Thread(target=_pump, args=(client, server), daemon=True).start()
-                if answer:
-                    client.sendall(answer)
+                if response:
+                    client.sendall(response)
                 else:
                     self._return(server, client, is_stream)
                 client.shutdown(socket.SHUT_RDWR)

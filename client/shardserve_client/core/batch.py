@@ -76,13 +76,15 @@ class Batch(dict[str, Any]):
 
 
 class BatchBuilder:
-    """Applies specs to the columns of each frame. A locator names the records of one dataset."""
+    """A maker of batches from frames, by specs. A locator names the records of one dataset."""
 
     def __init__(
         self, specs: Mapping[str, Spec], schema: Schema, *locators: Callable[[int], str]
     ) -> None:
         self.specs = specs
         self.bindings = {name: bind(name, spec, schema) for name, spec in specs.items()}
+        self.pack: dict[str, int] = {}
+        """The row length of each output that is packed."""
         self._locators = locators
         self._names = {
             name: [wire.tensor_names(name, n) for n in range(b.decoded_columns or len(b.layouts))]

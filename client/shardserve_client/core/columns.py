@@ -16,7 +16,7 @@ _COPIED_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Layout:
-    """Which stored feature a column holds, and what is demanded of it."""
+    """The form of a column: which stored feature it holds, and what is demanded of that."""
 
     key: str | None
     """None stands for the whole serialized record."""

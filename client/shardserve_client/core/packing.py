@@ -37,6 +37,8 @@ def packed_lengths(pack: Pack, specs: Mapping[str, Spec]) -> dict[str, int]:
 
 
 class PackedBuilder(BatchBuilder):
+    """A builder of batches whose rows each hold several records."""
+
     def __init__(
         self, pack: Pack, specs: Mapping[str, Spec], schema: Schema, *locators: Callable[[int], str]
     ) -> None:

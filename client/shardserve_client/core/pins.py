@@ -6,16 +6,14 @@ Specs and layouts already say how to read the columns. Pins add the rest: what `
 feature lists, and the features that only a sibling has.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import views
 from .expressions import mentions
 from .schema import Feature, Schema
 from .views import View
-
-Question = dict[str, Any]
-"""A plan, or a view to be counted."""
 
 
 class _Use(NamedTuple):
@@ -24,42 +22,35 @@ class _Use(NamedTuple):
     chooses: bool = False
     """Whether it decides which records a view has."""
     is_measured: bool = False
-    strings: Iterable[str] = ()
+    strings: Collection[str] = ()
 
 
 _Uses = list[tuple[str, _Use]]
 
 
-def pinned(question: Question, schemas: Sequence[Schema]) -> Question:
-    """`schemas` are those of the view's stored datasets, in the order in which it names them."""
-    if "view" not in question:
-        return _pinned_view(question, [], iter(schemas))
-    view, bucket = question["view"], bucket_key(question)
-    keys = [column["key"] for columns in question["layouts"].values() for column in columns]
-    uses = [(key, _Use()) for key in [*keys, bucket] if key is not None]
-    plan = {**question, "view": _pinned_view(view, uses, iter(schemas))}
-    if bucket is not None:
-        stored = zip(schemas, views.stored_names(view, bucket), strict=True)
-        units = {_unit(schema[name]) for schema, name in stored if name in schema}
-        if units & {"bytes", "strings"}:
-            plan["bucket_unit"] = max(units)
-    return plan
+def pinned(view: View, schemas: Sequence[Schema], keys: Iterable[str | None]) -> View:
+    """The view with pins for its own operations, and for reading the features `keys`.
+
+    `schemas` are those of the view's stored datasets, in the order in which it names them.
+    """
+    return _pinned_view(view, [(key, _Use()) for key in keys if key is not None], iter(schemas))
 
 
-def unpinned(question: Question) -> Question:
-    bare = {name: value for name, value in question.items() if name not in ("pins", "bucket_unit")}
-    if "view" in bare:
-        bare["view"] = unpinned(bare["view"])
+def unpinned(view: View) -> View:
+    bare = {name: value for name, value in view.items() if name != "pins"}
     if mix := bare.get("mix"):
-        bare["mix"] = {**mix, "sources": [unpinned(source) for source in mix["sources"]]}
+        bare["mix"] = {
+            **mix,
+            "sources": [{**s, "view": unpinned(s["view"])} for s in mix["sources"]],
+        }
     return bare
 
 
-def bucket_key(plan: Question) -> str | None:
-    """The feature that `bucket_by` measures, under its name in the view."""
-    name: str | None = plan.get("bucket_by")
-    columns = plan["layouts"].get(name)
-    return (columns and columns[0]["key"]) or name
+def bucket_unit(view: View, schemas: Sequence[Schema], key: str) -> str | None:
+    """What `bucket_by` counts in that feature, if it holds bytes."""
+    stored = zip(schemas, views.stored_names(view, key), strict=True)
+    units = {_unit(schema[name]) for schema, name in stored if name in schema}
+    return max(units) if units & {"bytes", "strings"} else None
 
 
 def summary(view: View) -> str:
@@ -69,7 +60,7 @@ def summary(view: View) -> str:
         for name, pin in sorted(stored.get("pins", {}).items()):
             facts += [f"len({name}) counts {pin['unit']}"] if "unit" in pin else []
             facts += [f"{name} {n} is {c}" for c, n in sorted(pin.get("classes", {}).items())]
-    return views.shortened(", ".join(facts).encode("ascii", "backslashreplace").decode())
+    return views.abridged(", ".join(facts).encode("ascii", "backslashreplace").decode())
 
 
 def _pinned_view(view: View, uses: _Uses, schemas: Iterator[Schema]) -> View:
@@ -103,10 +94,11 @@ def _add(pin: dict[str, Any], feature: Feature, use: _Use) -> None:
         pin.update(absent=True, type=feature.type)
     if (use.chooses and feature.feature_list) or (use.is_measured and feature.type == "bytes"):
         pin["unit"] = _unit(feature)
-    classes = feature.class_names or []
-    for name in sorted(use.strings) if classes else ():
-        if classes.count(name) == 1:
-            pin.setdefault("classes", {})[name] = classes.index(name)
+    classes = (feature.class_names or []) if use.strings else []
+    counts = Counter(classes)
+    for number, name in enumerate(classes):
+        if name in use.strings and counts[name] == 1:
+            pin.setdefault("classes", {})[name] = number
 
 
 def _unit(feature: Feature) -> str:

@@ -14,7 +14,7 @@ from .columns import Array, offsets_of
 
 
 class Ragged:
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `values` may itself be Ragged."""
+    """Rows of differing lengths: `values[offsets[i]:offsets[i + 1]]`. `values` may be Ragged."""
 
     __slots__ = ("offsets", "values")
 

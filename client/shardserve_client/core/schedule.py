@@ -42,6 +42,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The division of a dataset's epochs into steps."""
+
     records: int
     batch_size: int
     world_size: int

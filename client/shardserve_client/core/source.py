@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..specs import Spec
+from .plan import Plan, WireView
 from .schema import Schema
 from .wire import Frame
-
-PLAN_VERSION = 1
 
 CANNOT_JOIN = (
     "The sources of a mix must all come from the same servers, or all from shardserve.open."
 )
-
-Plan = dict[str, Any]
-"""The body of `POST /v1/batches`."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +38,13 @@ class Frames(Protocol):
 
 
 class Source(Protocol):
+    """A provider of frames and counts for the datasets that it holds."""
+
     def frames(self, plan: Plan) -> Frames: ...
 
-    def count(self, question: dict[str, Any]) -> int:
-        """The records of a view, or the steps of a plan."""
+    def count_records(self, view: WireView) -> int: ...
+
+    def count_steps(self, plan: Plan) -> int: ...
 
     def locate(self, description: Description, index: int) -> str:
         """A record's file, number and offset, for an error message."""

@@ -1,15 +1,14 @@
-"""A place in a stream, and the small JSON that saves it."""
+"""A stream's state: the small JSON that saves its order and its resume point."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from ..errors import MismatchError, RequestError
 from . import pins, views
 from .arguments import whole_number
-from .schedule import Schedule
-from .source import Plan
-from .wire import Frame
+from .plan import Plan, ResumePoint
 
 STATE_VERSION = 1
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
@@ -20,55 +19,22 @@ _PINNED = ("pins", "measured", "bucket_unit")
 """Fields that older states lack, and so are compared only where a state has them."""
 
 
-class Bookmark(NamedTuple):
-    epoch: int
-    position: int = 0
-    window: str | None = None
-    """The bucketing window that has been begun, in the server's words."""
-    skip: int = 0
-    """Steps from here that belong to other readers."""
-    wrapped_from: int | None = None
-    """The epoch in which the last step began, if that step ran through a whole further epoch."""
-
-
-def bookmark_of(plan: Plan) -> Bookmark:
-    return Bookmark(plan["epoch"], plan.get("position", 0), plan.get("window"), plan.get("skip", 0))
-
-
-def bookmark_after(frame: Frame, every: int = 1) -> Bookmark:
-    says = frame.metadata
-    began, epoch = int(says["epoch"]), int(says["next_epoch"])
-    wrapped_from = began if epoch > began + 1 else None
-    return Bookmark(
-        epoch, int(says["next_position"]), says.get("next_window"), every - 1, wrapped_from
-    )
-
-
-def resume_plan(plan: Plan, bookmark: Bookmark) -> Plan | None:
-    """The same plan from a later place, ending where it did. None if that place is past its end."""
-    epochs = plan["epochs"]
-    left = None if epochs is None else plan["epoch"] + epochs - bookmark.epoch
-    place = {name: getattr(bookmark, name) for name in ("epoch", "position", "window", "skip")}
-    return {**plan, **place, "epochs": left} if left is None or left > 0 else None
-
-
 def identity_of(plan: Plan) -> dict[str, Any]:
     """All that decides the order. The batch size, the world size and the features do not."""
-    pack = plan.get("pack")
     optional = {
-        "view": views.summary(plan["view"]),
-        "block_size": plan.get("block_size"),
-        "bucket_by": plan.get("bucket_by"),
-        "pack": pack and ", ".join(_packed_feature(plan, name) for name in sorted(pack)),
-        "pins": pins.summary(plan["view"]),
+        "view": plan.view.summary,
+        "block_size": plan.block_size,
+        "bucket_by": plan.bucket_by,
+        "pack": ", ".join(_packed_feature(plan, name) for name in sorted(plan.pack)),
+        "pins": pins.summary(plan.view.document),
         "measured": _measured(plan),
-        "bucket_unit": plan.get("bucket_unit"),
+        "bucket_unit": plan.bucket_unit,
     }
     return {
         "version": STATE_VERSION,
-        "fingerprint": views.joint_fingerprint(views.fingerprints(plan["view"])),
-        "shuffle": plan["shuffle"],
-        "seed": plan["seed"],
+        "fingerprint": views.fingerprint(plan.view.document),
+        "shuffle": plan.shuffle,
+        "seed": plan.seed,
         **{name: value for name, value in optional.items() if value},
     }
 
@@ -77,11 +43,11 @@ def resumed_with(state: Mapping[str, Any], plan: Plan) -> tuple[Plan, dict[str, 
     """The plan that goes on as the state's did, and its identity."""
     if not isinstance(state, Mapping):
         return plan, identity_of(plan)
-    if "bucket_unit" in plan and state.get("bucket_unit") in ("bytes", "strings"):
-        plan = {**plan, "bucket_unit": state["bucket_unit"]}
+    if plan.bucket_unit and state.get("bucket_unit") in ("bytes", "strings"):
+        plan = replace(plan, bucket_unit=state["bucket_unit"])
     identity = identity_of(plan)
     # An older state keeps its form, where the stored names are those that it already has.
-    named = ", ".join(sorted(plan.get("pack", ()))) or plan.get("bucket_by")
+    named = ", ".join(sorted(plan.pack)) or plan.bucket_by
     if named and "measured" not in state and identity.get("measured") == named:
         del identity["measured"]
     return plan, identity
@@ -89,32 +55,33 @@ def resumed_with(state: Mapping[str, Any], plan: Plan) -> tuple[Plan, dict[str, 
 
 def _measured(plan: Plan) -> str:
     """The stored names of the features whose lengths decide the order."""
-    packed = [plan["layouts"][name][0]["key"] for name in sorted(plan.get("pack", ()))]
-    keys = [key for key in (*packed, pins.bucket_key(plan)) if key is not None]
-    stored = (dict.fromkeys(views.stored_names(plan["view"], key)) for key in keys)
-    return views.shortened(", ".join(map(" or ".join, stored)))
+    packed = [plan.layouts[name][0].key for name in sorted(plan.pack)]
+    keys = [key for key in (*packed, plan.bucket_key) if key is not None]
+    stored = (dict.fromkeys(views.stored_names(plan.view.document, key)) for key in keys)
+    return views.abridged(", ".join(map(" or ".join, stored)))
 
 
 def _packed_feature(plan: Plan, name: str) -> str:
-    """Which stored values are measured, and how, decides the rows."""
-    layout, spec = plan["layouts"][name][0], plan["features"][name]
-    unit = "steps" if layout["keep_steps"] else f"items of {spec.get('shape') or 1}"
+    """The stored values that are measured, and how, which together decide the rows."""
+    layout, spec = plan.layouts[name][0], plan.features[name]
+    unit = "steps" if layout.keep_steps else f"items of {spec.get('shape') or 1}"
     limit = f", {spec['length']} a record" if spec.get("length") else ""
-    return f"{layout['key']} in rows of {plan['pack'][name]} {unit}{limit}"
+    return f"{layout.key} in rows of {plan.pack[name]} {unit}{limit}"
 
 
-def to_state(identity: Mapping[str, Any], bookmark: Bookmark) -> dict[str, Any]:
-    state = {**identity, "epoch": bookmark.epoch, "position": bookmark.position}
-    if bookmark.window:
-        state["window"] = bookmark.window
-    if bookmark.wrapped_from is not None:
-        state["wrapped_from"] = bookmark.wrapped_from
+def to_state(identity: Mapping[str, Any], point: ResumePoint) -> dict[str, Any]:
+    state = {**identity, "epoch": point.epoch, "position": point.position}
+    if point.window:
+        state["window"] = point.window
+    if point.wrapped_from is not None:
+        state["wrapped_from"] = point.wrapped_from
     return state
 
 
-def from_state(state: Mapping[str, Any], identity: Mapping[str, Any], records: int) -> Bookmark:
+def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
     if not isinstance(state, Mapping) or not state.keys() >= _REQUIRED:
         raise RequestError(f"This is not a stream's state: {state!r:.200}.")
+    identity = identity_of(plan)
     names = dict.fromkeys([*identity, *_OPTIONAL, *_PINNED])
     differing = [n for n in names if state.get(n) != identity.get(n)]
     differing = [n for n in differing if n in state or n not in _PINNED]
@@ -128,27 +95,25 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any], records: i
     if window is not None and not re.fullmatch(WINDOW_PATTERN, str(window)):
         raise RequestError(f"The state's window is garbled: {window!r:.80}.")
     began = state.get("wrapped_from")
-    return Bookmark(
+    return ResumePoint(
         whole_number("The state's epoch", state["epoch"]),
-        whole_number("The state's position", state["position"], 0, records - 1),
+        whole_number("The state's position", state["position"], 0, plan.schedule.records - 1),
         window,
         wrapped_from=None if began is None else whole_number("The state's wrapped_from", began),
     )
 
 
-def require_within(bookmark: Bookmark, plan: Plan, schedule: Schedule) -> None:
-    first, end = plan["epoch"], schedule.end_epoch
-    beyond = end is not None and bookmark[:2] > (end, 0)
-    if end is not None and bookmark.wrapped_from is not None:
-        beyond = bookmark.wrapped_from >= end
+def require_within(point: ResumePoint, plan: Plan) -> None:
+    first, schedule, end = plan.start.epoch, plan.schedule, plan.schedule.end_epoch
+    beyond = end is not None and point[:2] > (end, 0)
+    if end is not None and point.wrapped_from is not None:
+        beyond = point.wrapped_from >= end
     elif end is not None and schedule.last == "wrap":
         # A wrapped last step ends some way into the epochs that follow; packed, it cannot be told.
-        beyond = bookmark.epoch > end + schedule.stride // (
-            1 if "pack" in plan else schedule.records
-        )
-    if bookmark.epoch < first or beyond:
+        beyond = point.epoch > end + schedule.stride // (1 if plan.pack else schedule.records)
+    if point.epoch < first or beyond:
         span = f"{first} onwards" if end is None else f"{first} to {end - 1}"
         raise MismatchError(
-            f"The state is in epoch {bookmark.epoch}, but this stream covers epochs {span}.",
+            f"The state is in epoch {point.epoch}, but this stream covers epochs {span}.",
             "state_mismatch",
         )

@@ -75,14 +75,14 @@ def seed_number(seed: Any) -> int:
 
 
 def joint_fingerprint(fingerprints: Sequence[str]) -> str:
-    """That of a view's stored datasets, taken in the order in which it names them."""
+    """One fingerprint for a view's stored datasets, taken in the order in which it names them."""
     if len(fingerprints) == 1:
         return fingerprints[0]
     return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:32]
 
 
-def fingerprints(view: View) -> list[str]:
-    return [stored["fingerprint"] for stored in stored_views(view)]
+def fingerprint(view: View) -> str:
+    return joint_fingerprint([stored["fingerprint"] for stored in stored_views(view)])
 
 
 def stored_views(view: View) -> list[View]:
@@ -132,7 +132,7 @@ def splits_overlap(view: View) -> bool:
     """Whether a view splits a mix that has the same dataset twice, other than by a feature."""
     if "mix" not in view:
         return False
-    found = fingerprints(view)
+    found = [stored["fingerprint"] for stored in stored_views(view)]
     is_split = any(op["op"] == "split" and "by" not in op for op in view.get("ops", ()))
     inner = (splits_overlap(source["view"]) for source in view["mix"]["sources"])
     return (is_split and len({*found}) < len(found)) or any(inner)
@@ -140,10 +140,10 @@ def splits_overlap(view: View) -> bool:
 
 def summary(view: View) -> str:
     """What decides a view's records, short and readable. States hold it, so it may never change."""
-    return shortened(_spell(view))
+    return abridged(_spell(view))
 
 
-def shortened(whole: str) -> str:
+def abridged(whole: str) -> str:
     if len(whole) <= _MAX_SUMMARY:
         return whole
     digest = hashlib.sha256(whole.encode()).hexdigest()[:32]

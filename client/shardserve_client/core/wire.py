@@ -47,11 +47,13 @@ _Form = tuple[str, np.dtype[Any], tuple[int, ...]]
 
 
 class FrameError(Exception):
-    """The stream was cut or garbled; asking again may help."""
+    """A stream that was cut or corrupted on the way. Another request may succeed."""
 
 
 @dataclass
 class Frame:
+    """One message of the stream: a batch's columns, an error or the end."""
+
     metadata: dict[str, str]
     tensors: dict[str, Array] = field(default_factory=dict)
 
@@ -61,12 +63,12 @@ class Frame:
 
 
 def plan_id(body: bytes) -> str:
-    """What each frame says of the request that it answers."""
+    """The hash by which each frame names its request."""
     return hashlib.sha256(body).hexdigest()[:16]
 
 
 def mask(crc: int) -> int:
-    """TFRecord's disguise for a CRC32C."""
+    """A CRC32C, masked as TFRecord stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

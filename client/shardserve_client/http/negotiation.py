@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ..core import views
-from ..core.pins import Question, pinned, unpinned
+from ..core.plan import Plan, WireView
 from ..core.schema import schema_from_json
 from ..errors import MismatchError, RequestError
-from .connection import Connection
+from .endpoint import Endpoint
 
 T = TypeVar("T")
 
@@ -21,47 +22,43 @@ def dataset_path(name: str) -> str:
 
 
 def send_pinned(
-    connection: Connection,
-    question: Question,
-    is_offered: bool,
-    send: Callable[[Question], T],
+    endpoint: Endpoint,
+    request: Plan | WireView,
+    takes_pins: bool,
+    send: Callable[[bytes], T],
     timeout: float = math.inf,
 ) -> T:
-    """`send` with the pins; or without, to a server whose schemas say just what they do.
+    """`send` the request with its pins; or without, to a server whose schemas agree with them.
 
-    `is_offered` is what one replica said, and this may be another.
+    `takes_pins` is what one replica said, and this may be another.
     """
-    if (bare := unpinned(question)) == question:
-        return send(question)
-    if is_offered:
+    if (bare := request.unpinned) == request:
+        return send(request.encode())
+    if takes_pins:
         try:
-            return send(question)
+            return send(request.encode())
         except RequestError as error:
             if _UNKNOWN_FIELD not in str(error):
                 raise
+    view = request.view if isinstance(request, Plan) else request
+    wanted = [(v["dataset"], v["fingerprint"]) for v in views.stored_views(view.document)]
 
     def fetch_schemas() -> list[Any]:
-        wanted = [(v["dataset"], v["fingerprint"]) for v in views.stored_views(view)]
-        found = {
-            (name, pin): connection.ask(
-                f"{dataset_path(name)}/schema", None, timeout, fingerprint=pin
-            )
-            for name, pin in set(wanted)
-        }
+        get = partial(endpoint.request, timeout=timeout)
+        found = {(n, f): get(f"{dataset_path(n)}/schema", fingerprint=f) for n, f in set(wanted)}
         return [found[dataset] for dataset in wanted]
 
     def agree(documents: list[Any]) -> bool:
-        return pinned(bare, list(map(schema_from_json, documents))) == question
+        return bare.pinned(list(map(schema_from_json, documents))) == request
 
-    view = question.get("view", question)
     if agree(documents := fetch_schemas()):
-        result = send(bare)
+        result = send(bare.encode())
         if agree(fetch_schemas()):  # It may have reloaded in between.
             return result
     elif all(document.get("takes_pins") for document in documents):
-        return send(question)
+        return send(request.encode())
     raise MismatchError(
-        f"On {connection.address.url}, a sidecar or a sibling split has changed the class names, "
+        f"On {endpoint.url}, a sidecar or a sibling split has changed the class names, "
         "the lengths or the features that this stream relies on. That server is too old to keep "
         "them as they were; upgrade it, or open the dataset again."
     )

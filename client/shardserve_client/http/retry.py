@@ -1,4 +1,4 @@
-"""Trying again, with growing pauses, until a deadline."""
+"""Retries, with exponential backoff, until a deadline."""
 
 import logging
 import random
@@ -10,11 +10,11 @@ import httpx
 
 from ..core.wire import FrameError
 from ..errors import ShardserveError, UnavailableError
-from .connection import Busy
+from .endpoint import BusyError, Endpoint
 
 FAULTS = (httpx.RequestError, FrameError, ShardserveError)
 
-_TRANSIENT = (httpx.RequestError, FrameError, Busy)
+_TRANSIENT = (httpx.RequestError, FrameError, BusyError)
 _OF_ONE_SERVER = {"snapshot_gone", "unknown_dataset", "changed", "damaged"}
 
 logger = logging.getLogger("shardserve_client")
@@ -22,12 +22,12 @@ _jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
 
 
 class Retrier:
-    """Gives up once every server has been failing for `seconds`, with no progress between."""
+    """A retry policy: it gives up once every server has failed for `seconds` without progress."""
 
-    def __init__(self, urls: Sequence[str], seconds: float) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], seconds: float) -> None:
         self.faults: dict[str, Exception] = {}
         """The servers whose last try failed."""
-        self._urls = urls
+        self._urls = list(dict.fromkeys(endpoint.url for endpoint in endpoints))
         self._seconds = seconds
         self._failures: Counter[str] = Counter()
         self._uncounted = 0
@@ -64,13 +64,13 @@ class Retrier:
             if self._deadline is None or is_indexing:
                 self._deadline = now + self._seconds
             if now >= self._deadline:
-                raise UnavailableError(self._epitaph()) from error
+                raise UnavailableError(self._summary()) from error
             pause = min(pause, self._deadline - now)
         if failures == (4 if isinstance(error, _TRANSIENT) else 1):
             logger.warning("Still trying %s: %s", url, _reason(error))
         return pause
 
-    def _epitaph(self) -> str:
+    def _summary(self) -> str:
         after = f"after {self._seconds:g} seconds"
         if len(self._urls) == 1:
             return f"Gave up on {self._urls[0]} {after}: {_reason(self.faults[self._urls[0]])}"
@@ -80,7 +80,7 @@ class Retrier:
 
 def is_about_the_server(error: Exception) -> bool:
     """Whether another try, or another replica, might do better."""
-    if not isinstance(error, ShardserveError) or isinstance(error, Busy):
+    if not isinstance(error, ShardserveError) or isinstance(error, BusyError):
         return True
     return error.code in _OF_ONE_SERVER or error.status in (401, 403) or error.status >= 500
 

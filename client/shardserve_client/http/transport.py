@@ -19,7 +19,7 @@ _BUFFER_BYTES = 1 << 13
 
 
 class _WholeReads(io.RawIOBase):
-    """Waits in the kernel for all of a large read.
+    """A socket reader that waits in the kernel for all of a large read.
 
     Each return to Python must win the interpreter's lock back, which a busy training loop
     gives up only every few milliseconds.
@@ -49,6 +49,8 @@ class _WholeReads(io.RawIOBase):
 
 
 class _Response(http.client.HTTPResponse):
+    """A response that reads through `_WholeReads` where the socket allows it."""
+
     def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
         super().__init__(sock, *arguments, **options)
         if sys.platform == "linux" and not isinstance(sock, ssl.SSLSocket):
@@ -57,6 +59,8 @@ class _Response(http.client.HTTPResponse):
 
 
 class DirectStream(httpx.SyncByteStream):
+    """The body of a response, which owns its connection."""
+
     def __init__(self, connection: socket.socket, response: http.client.HTTPResponse) -> None:
         self._connection = connection
         self._response = response
@@ -77,7 +81,7 @@ class DirectStream(httpx.SyncByteStream):
 
 
 class DirectTransport(httpx.BaseTransport):
-    """One connection for each request, which suits long streams and cannot be shared by a fork.
+    """A transport with a connection for each request, which suits long streams and forks.
 
     The request's `connected` extension, if any, is called with the socket.
     """

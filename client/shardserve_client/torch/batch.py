@@ -62,12 +62,6 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 class TorchBatch(Batch):
     """A Batch whose numbers are tensors, the mask and the indices among them."""
 
-    def __copy__(self) -> Self:
-        """DataLoader copies every batch, and the general way takes several times as long."""
-        twin = type(self)(self)
-        twin.__dict__.update(self.__dict__)
-        return twin
-
     def __getattr__(self, name: str) -> Any:
         if name not in (*PER_ROW, *PER_FEATURE, "epoch", "state"):
             raise AttributeError(f"'TorchBatch' object has no attribute {name!r}")

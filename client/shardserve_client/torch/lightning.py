@@ -1,4 +1,4 @@
-"""What keeps Lightning's counts of epochs and batches in step with a Loader.
+"""The hooks that keep Lightning's counts of epochs and batches in step with a Loader.
 
 Lightning ends an epoch by its own count of batches, which it restores from a checkpoint as it was
 saved. That count is wrong once the number of processes or the batch size has changed, and would
@@ -7,12 +7,9 @@ has no public way to correct either, so this module sets the counters of its fit
 function does nothing unless that loop is the caller.
 """
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from .callers import find_caller
-
-if TYPE_CHECKING:
-    from .loader import Loader
+from ..adapting import find_caller
 
 _LOOPS = tuple(
     f"{package}.loops.{loop}_loop"
@@ -22,9 +19,9 @@ _LOOPS = tuple(
 
 
 class BatchSampler:
-    """Lightning announces each pass by calling `loader.batch_sampler.sampler.set_epoch`."""
+    """A stand-in for the sampler whose `set_epoch` Lightning calls before each pass."""
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: Any) -> None:
         self._loader = loader
 
     @property
@@ -64,7 +61,7 @@ def align_epochs() -> None:
         loop.restarting = True
 
 
-def align_batches(loader: "Loader") -> None:
+def align_batches(loader: Any) -> None:
     """After a state is loaded: count as done the batches that precede it at today's size."""
     if (loop := _fit_loop()) is None:
         return
@@ -93,7 +90,7 @@ def _is_only_loader(loop: Any) -> bool:
     return loop._combined_loader is not None and len(loop._combined_loader.flattened) == 1
 
 
-def _set_limit(loop: Any, loader: "Loader") -> int:
+def _set_limit(loop: Any, loader: Any) -> int:
     """Tell the loop how many batches to take in the loader's next pass, and return that."""
     steps, limit = len(loader), loop.trainer.limit_train_batches
     steps = min(steps, limit) if isinstance(limit, int) else int(steps * limit)

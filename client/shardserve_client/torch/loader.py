@@ -1,20 +1,20 @@
 """The loader: a sized iterable of batches that keeps its own epoch and position."""
 
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..adapting import convert_batch
-from ..core.arguments import one_of, whole_number
-from ..core.batch import PER_FEATURE, PER_ROW, Batch
-from ..core.state import Bookmark, resume_plan
+from ..adapting import choose_extras, convert_batch, extras_of, require_unused
+from ..core.arguments import whole_number
+from ..core.batch import Batch
+from ..core.plan import ResumePoint
 from ..dataset import Dataset
 from ..errors import RequestError
 from ..ranks import detect
-from ..stream import Stream
+from ..stream import Stream, plan_of, replan, steps_left
 from . import lightning
 from .batch import TorchBatch, as_jagged_tensors
 from .transfer import Transfer
@@ -55,10 +55,7 @@ class Loader:
         self._first_epoch = whole_number("epoch", options.pop("epoch", 0))
         self._dataset = dataset
         self._options = {"batch_size": batch_size, "features": features, **options}
-        self._extras = [
-            one_of("Each extra", extra, *PER_ROW, *PER_FEATURE, "epoch", "state")
-            for extra in ([extras] if isinstance(extras, str) else extras)
-        ]
+        self._extras = choose_extras(extras)
         self._transform, self._workers = transform, whole_number("workers", workers, 1, 1024)
         self._pin_memory = pin_memory
         self._device = None if device is None else torch.device(device)
@@ -66,8 +63,7 @@ class Loader:
         self._looks = 0
         # Bad options are reported here. The rank may not be known until a pass starts.
         stream = self._open(self._first_epoch, **{"rank": 0} if options["rank"] == "auto" else {})
-        for extra in self._extras:
-            _require_unused(extra, stream._plan["features"] if transform is None else ())
+        require_unused(self._extras, plan_of(stream).features if transform is None else ())
         self._beginning = stream.state_dict()
         if transform is not None:
             stream.map(transform)
@@ -112,7 +108,7 @@ class Loader:
         stream = self._open(0, epochs=None, rank=0)
         stream.load_state_dict(state)
         self._move(stream.state_dict(), is_loaded=True)
-        stream._move(Bookmark(0))
+        replan(stream, ResumePoint(0))
         self._beginning = stream.state_dict()  # A state can settle how later epochs are ordered.
         lightning.align_batches(self)
 
@@ -122,8 +118,7 @@ class Loader:
     def _steps_left(self) -> int:
         stream = self._open(self.epoch)
         stream.load_state_dict(self._state)
-        plan = resume_plan(stream._plan, stream._bookmark)
-        return stream._source.count(plan) if plan else 0
+        return steps_left(stream)
 
     def _start_of(self, epoch: int) -> dict[str, Any]:
         return {**self._beginning, "epoch": epoch}
@@ -202,20 +197,8 @@ def _convert(extras: Sequence[str], batch: Any) -> TorchBatch:
     if not isinstance(batch, Batch):
         raise RequestError("transform must return a dict, so that the mask is kept.")
     converted: TorchBatch = convert_batch(batch, as_jagged_tensors, TorchBatch)
-    for extra in extras:
-        _require_unused(extra, converted)
-        if (value := getattr(converted, extra)) is None:
-            raise RequestError(f"This dataset's batches have no {extra!r}; take it out of extras.")
-        converted[extra] = value
+    converted.update(extras_of(converted, extras))
     return converted
-
-
-def _require_unused(extra: str, names: Container[str]) -> None:
-    if extra in names:
-        raise RequestError(
-            f"A feature is called {extra!r}, as is one of the loader's extras. Give it another "
-            f"name with dataset.rename, or pass extras=[] and read batch.{extra}."
-        )
 
 
 def _processes() -> int:

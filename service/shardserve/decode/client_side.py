@@ -2,16 +2,17 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memory import BatchMemory, require_within_limit
 from shardserve_client import AsyncDataset, Dataset
 from shardserve_client.core import wire
 from shardserve_client.core.columns import Array, Column, Layout
-from shardserve_client.core.source import Description, Frames, Plan, Source
+from shardserve_client.core.plan import Plan, WireView
+from shardserve_client.core.source import Description, Frames, Source
 from shardserve_client.specs import spec_from_json
 
 from . import Decoders
@@ -39,16 +40,16 @@ class _DecodingSource:
         self.inner = inner
 
     def frames(self, plan: Plan) -> Frames:
-        specs = {name: spec_from_json(spec) for name, spec in plan["features"].items()}
-        layouts = {
-            name: [Layout(**c) for c in columns] for name, columns in plan["layouts"].items()
-        }
-        decoders = Decoders(specs, layouts, plan.get("seed", 0), repr(plan["view"]))
-        frames = self.inner.frames({**plan, "decode": False})
-        return _DecodedFrames(frames, decoders, layouts) if decoders else frames
+        specs = {name: spec_from_json(spec) for name, spec in plan.features.items()}
+        decoders = Decoders(specs, plan.layouts, plan.seed, plan.view.encode().decode())
+        frames = self.inner.frames(replace(plan, decode=False))
+        return _DecodedFrames(frames, decoders, plan.layouts) if decoders else frames
 
-    def count(self, question: dict[str, Any]) -> int:
-        return self.inner.count(question)
+    def count_records(self, view: WireView) -> int:
+        return self.inner.count_records(view)
+
+    def count_steps(self, plan: Plan) -> int:
+        return self.inner.count_steps(plan)
 
     def locate(self, description: Description, index: int) -> str:
         return self.inner.locate(description, index)

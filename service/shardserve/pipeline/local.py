@@ -15,6 +15,8 @@ from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve_client import Dataset
 from shardserve_client.core import source, wire
+from shardserve_client.core.plan import Plan as ClientPlan
+from shardserve_client.core.plan import WireView
 from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.errors import RequestError, UnavailableError
 
@@ -72,14 +74,15 @@ class LocalSource:
         holders = (opened for opened in self._opened if opened.holds(name, fingerprint))
         return next(holders, self._opened[0]).snapshot(fingerprint)
 
-    def frames(self, plan: source.Plan) -> "LocalFrames":
-        return LocalFrames(self.lookup, Plan.model_validate(plan))
+    def frames(self, plan: ClientPlan) -> "LocalFrames":
+        return LocalFrames(self.lookup, _validated(plan))
 
-    def count(self, question: dict[str, Any]) -> int:
-        if "view" in question:
-            plan = Plan.model_validate(question)
-            return executor.run(lambda: Job(self.lookup, plan).count_steps())
-        return executor.run(partial(resolve, View.model_validate(question), self.lookup)).count
+    def count_records(self, view: WireView) -> int:
+        return executor.run(partial(resolve, View.model_validate(view.document), self.lookup)).count
+
+    def count_steps(self, plan: ClientPlan) -> int:
+        validated = _validated(plan)
+        return executor.run(lambda: Job(self.lookup, validated).count_steps())
 
     def locate(self, description: source.Description, index: int) -> str:
         return str(self.lookup(description.name, description.fingerprint).reader.place(index))
@@ -88,6 +91,10 @@ class LocalSource:
         if not isinstance(other, LocalSource):
             raise RequestError(source.CANNOT_JOIN)
         return LocalSource(*dict.fromkeys([*self._opened, *other._opened]))
+
+
+def _validated(plan: ClientPlan) -> Plan:
+    return Plan.model_validate({"view": plan.view.document, **plan.fields()})
 
 
 class LocalFrames:

@@ -1,7 +1,6 @@
 """Requests to one server, with its errors turned into ours."""
 
 import contextlib
-import json
 import math
 import os
 import re
@@ -10,7 +9,6 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import Any
@@ -25,70 +23,62 @@ from .transport import DirectTransport, body_reader
 _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
 _BUSY = (408, 429, 502, 503, 504)
-_TRIES_UNSEALED = 3
+_UNVERIFIED_TRIES = 3
 # Behind a proxy each stream takes a connection. The server closes an idle one after 5 seconds.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4)
 
 
-class Busy(UnavailableError):
+class BusyError(UnavailableError):
     """A refusal that is worth another try, perhaps after a time that the server named."""
 
     retry_after = 0.0
 
 
-@dataclass(frozen=True)
-class Address:
-    """All that it takes to reach a server, and so all that is pickled."""
+class Endpoint:
+    """One server's URL and credentials, with this process's pools of connections to it."""
 
-    url: str
-    token: str | None = field(repr=False)
-    timeout: float
-    ca: str | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(self, url: str, token: str | None, timeout: float, ca: str | None) -> None:
         try:
-            url = httpx.URL(self.url)
-        except (httpx.InvalidURL, TypeError):
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host:
-            raise RequestError(f"{self.url!r} is not a URL such as 'http://127.0.0.1:8000'.")
-        if self.token and not re.fullmatch(r"[ -~]*[!-~]", str(self.token)):
+            parts = httpx.URL(url)
+        except httpx.InvalidURL:
+            parts = httpx.URL()
+        if parts.scheme not in ("http", "https") or not parts.host:
+            raise RequestError(f"{url!r} is not a URL such as 'http://127.0.0.1:8000'.")
+        if token and not re.fullmatch(r"[ -~]*[!-~]", str(token)):
             raise RequestError("The token must be printable ASCII, with no newline or space after.")
-        if self.ca:
-            _tls_context(self.ca)
-
-
-class Connection:
-    def __init__(self, address: Address) -> None:
-        self.address = address
+        if ca:
+            _tls_context(ca)
+        self.url, self._token, self._timeout, self._ca = url, token, timeout, ca
         self._pools: dict[tuple[int, bool], httpx.Client] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.address,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pools": {}}
 
-    def ask(self, path: str, body: Any = None, patience: float = math.inf, **query: Any) -> Any:
-        """Get JSON; or with a body, post it. `patience` shortens the timeout."""
+    def request(
+        self, path: str, body: bytes | None = None, timeout: float = math.inf, **query: Any
+    ) -> Any:
+        """Get JSON; or with a body, post it. `timeout` can only shorten the client's own."""
         pool = self._pool(direct=False)
         request = pool.build_request(
             "GET" if body is None else "POST",
             path,
             params={name: value for name, value in query.items() if value is not None},
-            content=None if body is None else json.dumps(body),
+            content=body,
             headers=None if body is None else {"Content-Type": "application/json"},
-            timeout=_timeouts(min(self.address.timeout, patience)),
+            timeout=_timeouts(min(self._timeout, timeout)),
         )
         response = self._send(pool, path, request)
         try:
             return response.json()
         except ValueError:
-            raise self._stranger(response) from None
+            raise self._unexpected(response) from None
 
     @contextlib.contextmanager
     def stream(
         self, body: bytes, connected: Callable[[socket.socket], None]
     ) -> Iterator[Callable[[memoryview], int]]:
         """Post a plan, and give the response's `readinto`."""
-        pool, path = self._pool(direct=not _is_proxied(self.address.url)), "v1/batches"
+        pool, path = self._pool(direct=not _is_proxied(self.url)), "v1/batches"
         headers = {
             "Content-Type": "application/json",
             "Accept": wire.MEDIA_TYPE,
@@ -99,7 +89,7 @@ class Connection:
         )
         with contextlib.closing(self._send(pool, path, request)) as response:
             if not _has_frames(response):
-                raise self._stranger(response)
+                raise self._unexpected(response)
             if proxied := response.extensions.get("network_stream"):
                 connected(proxied.get_extra_info("socket"))
             yield body_reader(response)
@@ -109,11 +99,11 @@ class Connection:
             self._pools.pop(key).close()
 
     def _send(self, pool: httpx.Client, path: str, request: httpx.Request) -> httpx.Response:
-        """A successful response. One that nothing vouches for may come of a garbled header, so
-        it is asked for again; but servers without seals, and proxies, must be believed in the end.
+        """A successful response. One without a checksum may come of a corrupted header, so it is
+        requested again; but proxies and older servers send none, so in the end it is accepted.
         """
         wants_frames = request.headers["Accept"] == wire.MEDIA_TYPE
-        for _ in range(_TRIES_UNSEALED):
+        for _ in range(_UNVERIFIED_TRIES):
             with self._verifying():
                 response = pool.send(request, stream=True)
             if wants_frames and _has_frames(response):
@@ -122,19 +112,19 @@ class Connection:
                 if wants_frames and response.is_success:
                     continue  # Unread, as it may be endless.
                 response.read()
-            if _is_sealed(path, response) or response.status_code in _BUSY:
+            if _is_verified(path, response) or response.status_code in _BUSY:
                 break
         self._raise_for_status(response)
         return response
 
     def _pool(self, direct: bool) -> httpx.Client:
-        # Forked children that shared a pool would read one another's answers.
+        # Forked children that shared a pool would read one another's responses.
         key = (os.getpid(), direct)
         if key not in self._pools:
-            url, token, timeout = self.address.url, self.address.token, self.address.timeout
+            url, token, timeout = self.url, self._token, self._timeout
             # A server that needs long for a filter says so, rather than let the request time out.
             headers = {"Prefer": f"wait={min(timeout / 4, 1):.3f}".removesuffix(".000")}
-            tls = partial(_tls_context, self.address.ca)
+            tls = partial(_tls_context, self._ca)
             pool = httpx.Client(
                 base_url=url,
                 headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
@@ -149,7 +139,7 @@ class Connection:
 
     @contextlib.contextmanager
     def _verifying(self) -> Iterator[None]:
-        """A certificate that is not trusted now will not be after a pause."""
+        """Make an untrusted certificate a final error, as no retry would change it."""
         try:
             yield
         except httpx.TransportError as error:
@@ -159,7 +149,7 @@ class Connection:
             if cause is None:
                 raise
             raise ShardserveError(
-                f"The certificate of {self.address.url} is not trusted: {cause}. If a private "
+                f"The certificate of {self.url} is not trusted: {cause}. If a private "
                 "authority signed it, name that one's certificate with ca= or SHARDSERVE_CA.",
                 "bad_certificate",
             ) from error
@@ -170,17 +160,17 @@ class Connection:
         try:
             error = from_problem(response.json())
         except (ValueError, KeyError, TypeError):
-            error = self._stranger(response)
+            error = self._unexpected(response)
         if response.status_code in _BUSY:
-            error = Busy(str(error), error.code if error.status in _BUSY else None)
+            error = BusyError(str(error), error.code if error.status in _BUSY else None)
             error.retry_after = _seconds_until(response.headers.get("Retry-After", "0"))
         raise error
 
-    def _stranger(self, response: httpx.Response) -> ShardserveError:
+    def _unexpected(self, response: httpx.Response) -> ShardserveError:
         kind = response.headers.get("Content-Type", "no content type")
         return ShardserveError(
-            f"{self.address.url} answered {response.status_code} with {kind}, which is not how "
-            "Shardserve answers. Is the URL right?",
+            f"{self.url} responded {response.status_code} with {kind}, which is not how "
+            "Shardserve responds. Is the URL right?",
             "unexpected_response",
         )
 
@@ -189,11 +179,11 @@ def _has_frames(response: httpx.Response) -> bool:
     return response.is_success and response.headers.get("Content-Type") == wire.MEDIA_TYPE
 
 
-def _is_sealed(path: str, response: httpx.Response) -> bool:
-    """Whether the answer is surely the server's, to the very request. Raises if surely not."""
+def _is_verified(path: str, response: httpx.Response) -> bool:
+    """Whether the response is surely the server's, to the very request. Raises if surely not."""
     request, status = response.request, response.status_code
     if checksum.HEADER not in response.headers or status == httpx.codes.NOT_ACCEPTABLE:
-        return False  # `Accept` is not under the seal.
+        return False  # `Accept` is not under the checksum.
     ours = checksum.Checksum(
         unquote(f"/{path}"), request.url.query, request.headers.get("Content-Type", "")
     )
@@ -201,7 +191,7 @@ def _is_sealed(path: str, response: httpx.Response) -> bool:
     is_intact = response.headers[checksum.HEADER] == ours.of(status, response.content)
     # A name such as "/data" reaches the server changed through a proxy that tidies paths.
     if not is_intact and status != httpx.codes.NOT_FOUND:
-        raise wire.FrameError("a request or its answer was changed on the way")
+        raise wire.FrameError("a request or its response was changed on the way")
     return is_intact
 
 
@@ -210,7 +200,7 @@ def _timeouts(seconds: float) -> httpx.Timeout:
 
 
 def _seconds_until(retry_after: str) -> float:
-    """The header holds a number of seconds, or a date."""
+    """The delay that the header asks for, as a number of seconds or as a date."""
     with contextlib.suppress(ValueError):
         return min(_MAX_RETRY_AFTER, float(retry_after))
     with contextlib.suppress(ValueError):
