@@ -1,1 +1,1 @@
-"""What the client and the server share: plans, the schedule, schemas and the wire format."""
+"""The code that the client and the server share: plans, schemas, the wire format and batches."""

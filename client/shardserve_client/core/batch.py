@@ -1,4 +1,4 @@
-"""A batch, and how a frame becomes one."""
+"""Batches, and the builder that makes them of frames."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self

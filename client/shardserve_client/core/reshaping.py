@@ -1,4 +1,4 @@
-"""What renaming and mixing do to a schema. The client and the server must agree on it."""
+"""The schemas and presets of renamed and mixed views, on which client and server must agree."""
 
 import contextlib
 from collections import Counter

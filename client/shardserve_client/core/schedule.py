@@ -1,4 +1,4 @@
-"""Which positions each step covers, and which of them go to each rank.
+"""The schedule: which positions each step covers, and which of them go to each rank.
 
 The server and the client both do this arithmetic, so each frame can be checked.
 """

@@ -1,4 +1,4 @@
-"""What a dataset's records hold, as seen in every one of them."""
+"""Schemas: what a dataset's records hold, as seen in every one of them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields

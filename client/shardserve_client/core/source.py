@@ -1,4 +1,4 @@
-"""Where a dataset's frames come from: a server, or the pipeline in this very process."""
+"""The source of a dataset's frames: a server, or the pipeline in this very process."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ CANNOT_JOIN = (
 
 @dataclass(frozen=True)
 class Description:
-    """What the client must know of one snapshot."""
+    """The facts that the client needs about one snapshot."""
 
     name: str
     fingerprint: str

@@ -16,13 +16,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from .adapting import needing
-from .core.batch import Batch
-from .core.schedule import Schedule
-from .dataset import Dataset
-from .errors import DataError, RequestError
-from .specs import Features
-from .stream import Stream, plan_of
+from ..adapting import needing
+from ..core.batch import Batch
+from ..core.schedule import Schedule
+from ..dataset import Dataset
+from ..errors import DataError, RequestError
+from ..specs import Features
+from ..stream import Stream, plan_of
 
 with needing("transformers, accelerate and torch"):
     import torch

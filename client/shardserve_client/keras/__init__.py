@@ -4,18 +4,18 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .adapting import narrowed, needing, require_dense
-from .core.arguments import whole_number
-from .core.batch import Batch
-from .core.plan import ResumePoint
-from .dataset import Dataset
-from .errors import RecordIndexError, RequestError, unknown_name
-from .stream import Stream, builder_of, plan_of, replan
+from ..adapting import narrowed, needing, require_dense
+from ..core.arguments import whole_number
+from ..core.batch import Batch
+from ..core.plan import ResumePoint
+from ..dataset import Dataset
+from ..errors import RecordIndexError, RequestError, unknown_name
+from ..stream import Stream, builder_of, plan_of, replan
 
 with needing("keras"):
     import keras
 
-    from .keras_feed import require_not_sharded, take_over
+    from .feed import require_not_sharded, take_over
 
 __all__ = ["KerasDataset"]
 

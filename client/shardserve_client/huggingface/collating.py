@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .adapting import is_numeric, require_dense
-from .core.columns import Array
-from .core.ragged import Ragged
+from ..adapting import is_numeric, require_dense
+from ..core.columns import Array
+from ..core.ragged import Ragged
 
 IGNORE_INDEX = -100
 LABEL_ALIASES = ("label", "label_ids")

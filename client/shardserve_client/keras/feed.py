@@ -12,16 +12,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from .errors import RequestError
-from .keras_weights import Weigher
+from ..errors import RequestError
+from .weights import Weigher
 
 
-def take_over(data: keras.utils.PyDataset) -> None:
+def take_over(data: Any) -> None:
     """If Keras is making an adapter for that dataset, have it read through a Feed."""
-    adapter = _caller("__init__")[1].get("self")
-    if getattr(adapter, "py_dataset", None) is not data:
+    adapter: Any = _caller("__init__")[1].get("self")
+    if not hasattr(adapter, "py_dataset") or adapter.py_dataset is not data:
         return
-    assert adapter is not None
     data._distribute()
     adapter.py_dataset = feed = Feed(data, adapter.class_weight)
     if feed.weigher:
@@ -48,7 +47,7 @@ def require_not_sharded() -> None:
 class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     """The dataset's batches, with weights that fit the model, in the epoch that `fit` is in."""
 
-    def __init__(self, data: keras.utils.PyDataset, class_weight: Any) -> None:
+    def __init__(self, data: Any, class_weight: Any) -> None:
         super().__init__(data._workers, data.use_multiprocessing, data.max_queue_size)
         method, call = _caller("fit", "evaluate", "predict")
         self._data, self.weigher = data, None

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from .core.columns import Array
-from .errors import RequestError
+from ..core.columns import Array
+from ..errors import RequestError
 
 
 class _Output(NamedTuple):
@@ -82,6 +82,8 @@ def _trace(model: Any, x: Any, y: Any) -> tuple[list[_Output], bool]:
     found: list[tuple[list[_Output], bool]] = []
 
     class Losses(keras.Operation):  # type: ignore[misc]
+        """An operation whose symbolic call records the shapes of the losses."""
+
         def call(self, x: Any, y: Any) -> Any:
             predicted = model(x)
             flat, is_dict = keras.tree.flatten(predicted), isinstance(predicted, Mapping)
