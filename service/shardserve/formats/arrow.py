@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardserve_client import Ragged
 from shardserve_client.core.columns import offsets_of
 from shardserve_client.errors import DataError
-from shardserve_client.ragged import Ragged
 
 
 def to_arrow(values: Any, is_text: bool, is_varying: bool = False, is_large: bool = True) -> Any:
