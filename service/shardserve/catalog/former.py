@@ -14,12 +14,16 @@ _SUFFIXES = re.compile(r"(\.(tfrecords?|tfrec|tfr|records?|gz|gzip|zlib|zz|z))+$
 
 
 class Named(NamedTuple):
+    """The dataset that an earlier release put a file in."""
+
     name: str
     family: str
     """The name with its split taken out, which sibling splits have in common."""
 
 
 class _Group(NamedTuple):
+    """What the files of one such dataset have in common."""
+
     shard_set: ShardSet | None
     split: str | None
 
