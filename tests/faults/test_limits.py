@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -17,7 +18,17 @@ from PIL import Image
 
 import shardserve_client as ss
 from shardserve_client.core import wire
-from support import Server, field, framed, header, varint, wait_until, write_file, write_shard
+from support import (
+    Server,
+    entry,
+    field,
+    framed,
+    header,
+    varint,
+    wait_until,
+    write_file,
+    write_shard,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")]
 
@@ -89,6 +100,9 @@ def running(tmp_path_factory):
     small = [{"n": 1, "text": b"a"}] * 4
     write_shard(root / "small.tfrecord", small)
     write_shard(root / "large.tfrecord", [{"blob": bytes(8 * MEBIBYTE)}])
+    write_file(root / "many.tfrecord", framed([{"n": n} for n in range(10)]) * 100_000)
+    step = field(1, field(3, field(1, b"\x07\x08")))
+    write_shard(root / "steps.tfrecord", [field(2, entry("steps", step * MANY))])
     write_shard(root / "bombs.tfrecord", [BOMBS])
     write_shard(root / "keys.tfrecord", [{f"k{n}": n} for n in range(20_001)])
     write_file(root / "riddled.tfrecord", (framed(small)[:-1] + b"?") * 1500)
@@ -152,6 +166,16 @@ def mix(sources=1, depth=1, ops=()):
     return plan(view=view)
 
 
+def listing(indices, dataset="small"):
+    return {"dataset": dataset, "ops": [{"op": "indices", "indices": indices}]}
+
+
+def count(server, view):
+    body = view if isinstance(view, str) else json.dumps(view)
+    document = server.http.post("/v1/count/records", content=body, headers=JSON).json()
+    return document.get("count", document)
+
+
 def reading(spec, dataset="small", key="n", **options):
     return plan(dataset, features={key: spec}, **options)
 
@@ -168,14 +192,24 @@ PLANS = {
     "calls": (lambda: where("any(" * 100_000), "more than 40 deep"),
     "long number": (lambda: where("n == " + "9" * MANY + "x"), "column 6"),
     "open quote": (lambda: where("text == '" + "a" * MANY), "never closed"),
+    "long expression": (lambda: where(f"text == '{'a' * 50 * MANY}'"), "50,000,000 characters"),
+    "long list": (lambda: where(f"n in [{'0,' * 5 * MANY}]"), "4,194,304 values"),
+    "many terms": (lambda: where(" or ".join(["n == 1"] * 100_000)), "262,144 tokens"),
+    "applied ops": (lambda: plan(view={**mix(2**16)["view"], "ops": [SPLIT] * 9}), "524,288"),
+    "features of a mix": (
+        lambda: plan(view={"mix": {"sources": [{"view": {"dataset": "keys"}, "weight": 1}] * 999}}),
+        "4,194,304 features",
+    ),
+    "values": (lambda: plan(features=[{}] * 15 * MANY), "2,097,152 keys and values"),
+    "last index": (lambda: plan(view=listing([0] * MANY + [0.5])), "valid integer"),
     "ops": (lambda: plan(ops=[SPLIT] * 257), "at most 256"),
     "nested ops": (lambda: mix(depth=2, ops=[SPLIT] * 256), "320 operations"),
     "deep mix": (lambda: mix(depth=33), "nested 32 deep"),
     "deeper mix": (lambda: mix(depth=200), "view.mix"),
     "wide mix": (lambda: mix(sources=2**16 + 1), "65,536 sources"),
     "parts": (lambda: plan(ops=[{**SPLIT, "weights": [1] * (2**16 + 1)}]), "65,536 parts"),
-    "bad indices": (lambda: plan(ops=[{"op": "indices", "indices": [""] * 3 * MANY}]), "integer"),
-    "bad names": (lambda: plan(features=[0] * 3 * MANY), "features"),
+    "bad indices": (lambda: plan(ops=[{"op": "indices", "indices": [""] * 2 * MANY}]), "integer"),
+    "bad names": (lambda: plan(features=[0] * 2 * MANY), "features"),
     "unknown fields": (lambda: plan(**dict.fromkeys(map(str, range(2**16)))), "65,536 entries"),
     "rows": (lambda: plan(batch_size=2**22 + 1), "4194304"),
     "ranks": (lambda: plan(world_size=2**22 + 1), "4194304"),
@@ -214,6 +248,82 @@ def test_plans_just_within_the_limits(server):
     assert refusal(server, where(f"n in {list(range(100_000))}")) is None
     assert refusal(server, mix(depth=31, ops=[SPLIT] * 10)) is None
     assert refusal(server, mix(depth=32)) is None
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: f"text != '{'a' * 30 * MANY}'", 4),
+        (lambda: "text != '%s'" % ("\\n" * 5 * MANY), 4),
+        (lambda: f"text in {[f'{n:032x}' for n in range(MANY)] + ['a', 'b']}", 4),
+        (lambda: f"n in {[*range(-MANY * 10**12, 0, 10**12), 3, 9]}", 200_000),
+    ],
+    ids=["string", "escapes", "strings", "ids"],
+)
+def test_a_long_expression(server, make, expected):
+    with ss.Client(server.url) as client:
+        ds = client.dataset("small" if expected == 4 else "many")
+        assert len(ds.where(make())) == expected
+
+
+def test_a_split_of_a_wide_mix_into_many_parts(server):
+    weights = [1e-9] * (2**16 - 1) + [1]
+    split = {"op": "split", "weights": weights, "part": 2**16 - 1, "by": "n"}
+    wide = plan(view={**mix(2**16)["view"], "ops": [split]}, batch_size=2048)
+    assert refusal(server, wide) is None
+
+
+def test_a_list_of_indices_that_is_sent_again_is_not_parsed_again(server):
+    """Each takes a tenth of a second of CPU or more to parse, so they would pass the cap."""
+    body = json.dumps(plan(view=listing([n % 4 for n in range(3 * MANY)]), seed="SEED"))
+    for seed in range(80):
+        request = {"content": body.replace('"SEED"', str(seed)), "headers": JSON}
+        assert server.http.post("/v1/count/steps", **request).json() == {"count": 1}
+
+
+def test_many_large_bodies_at_once(server):
+    """Together they are more than the server's memory. Every other one is invalid."""
+    start = json.dumps(listing(list(range(MANY)), "many")).encode()
+
+    def send(number):
+        pieces = [start, *[b" " * MEBIBYTE] * 52, b"x" * (number % 2)]
+        return server.http.post("/v1/count/records", content=iter(pieces), headers=JSON).json()
+
+    with ThreadPoolExecutor(20) as pool:
+        responses = pool.map(send, range(20))
+        assert refusal(server, plan()) is None
+        assert [r.get("count") or r["status"] for r in responses] == [MANY, 400] * 10
+
+
+def test_a_body_that_is_all_indices(server):
+    assert count(server, listing(list(range(MANY)) * 8, "many")) == 8 * MANY
+
+
+def test_open_requests_share_a_limit_on_their_bodies(tmp_path):
+    def stream(first):
+        endless = plan(view=listing([first] + [0] * 100_000), epochs=None, steps=None)
+        return server.http.stream("POST", "/v1/batches", json=endless)
+
+    def status(first):
+        with stream(first) as response:
+            return response.status_code
+
+    shard = write_shard(tmp_path / "small.tfrecord", [{"n": 1}] * 4)
+    with Server(shard, "--batch-memory", "2MB") as server:
+        with stream(0):
+            assert (status(0), status(1)) == (200, 503)
+            assert refusal(server, plan()) is None
+        wait_until(lambda: status(1) == 200)
+
+
+def test_showing_a_record_of_a_million_steps(server):
+    url = "/v1/datasets/steps/records"
+    for _ in range(10):
+        (record,) = server.http.get(url, params={"max_values": 4}).json()["records"]
+        assert record["features"] == {"steps": [[7, 8], [7, 8]]}
+        assert record["cut"] == {"steps": {"values": 2 * MANY, "steps": MANY}}
+        last = server.http.get(f"{url}/0/value", params={"feature": "steps", "step": MANY - 1})
+        assert "is int64, not bytes" in last.json()["detail"]
 
 
 @pytest.mark.parametrize("name", ["records", "zeros", "junk", "giant"])

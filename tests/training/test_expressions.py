@@ -72,11 +72,17 @@ MEANINGS = {
     "contains(tags, 're')": lambda r: any(b"re" in tag for tag in r["tags"]),
     "'red' in tags": lambda r: b"red" in r["tags"],
     "'red' not in tags": lambda r: r["tags"] and b"red" not in r["tags"],
+    f"id in {list(range(-9000, 9000, 7))}": lambda r: (r["id"] + 9000) % 7 == 0,
+    f"id not in ({'1e3, ' * 20}2.0, 3.5, {2**70}, 5,)": lambda r: r["id"] not in (2, 5),
+    f"score in [{'7, ' * 20}0.1, -2, 9]": lambda r: r["score"] in (0.1, -2),
+    "name in [" + "'a, 1', " * 20 + "b'blue\\0', \"red\", 'x']": lambda r: (
+        r["name"] in (b"blue\0", b"red")
+    ),
     "blank == 'x' or blank != 1 or blank in ['x'] or has(blank)": lambda r: False,
 }
 
 
-@pytest.mark.parametrize("expression", MEANINGS)
+@pytest.mark.parametrize("expression", MEANINGS, ids=lambda text: text[:60])
 def test_an_expression_means_what_python_would(snapshot, expression):
     assert matches(snapshot, expression) == [r["id"] for r in RECORDS if MEANINGS[expression](r)]
 
@@ -93,6 +99,8 @@ def test_an_expression_means_what_python_would(snapshot, expression):
         ("name == 1", "expected a quoted string"),
         ("id == name", "int64 cannot be compared with bytes"),
         ("ids == 1", "several values; use any"),
+        (f"id in [{'1, ' * 20}'a', 2]", "expected a number"),
+        (f"id in [{'1, ' * 20}age, 2]", "column 68: expected a number or a quoted string"),
         ("id", "not a condition"),
         ("'id' == 1", "one side must be a feature"),
         ("lenn(ids) > 1", "Did you mean 'len'"),

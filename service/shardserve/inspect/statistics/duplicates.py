@@ -15,12 +15,13 @@ import numpy as np
 from shardserve.catalog.index import load_index
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.framing import ENTRY_DTYPE
+from shardserve.pipeline.permutation import mix_bits
 from shardserve.pipeline.scan import Scan
 from shardserve.pipeline.views.tables import StoredTable
 from shardserve_client.core.columns import Array, Layout, stored_values
 from shardserve_client.errors import UnavailableError
 
-from .sketches import Counts, scramble
+from .sketches import Counts
 
 _MAX_RECORDS = 8_000_000
 _ENTRIES_AT_ONCE = 1 << 20
@@ -87,7 +88,7 @@ def _keys(
                 snapshot.reader.record(first + start + count - 1)  # Says why, and starts a repair.
                 raise UnavailableError(f"The index of {shard.file.label} cannot be read.")
             keys = entries["length"].astype(np.uint64) << np.uint64(32) | entries["checksum"]
-            chosen = np.flatnonzero(scramble(keys) % np.uint64(stride) == 0)
+            chosen = np.flatnonzero(mix_bits(keys) % np.uint64(stride) == 0)
             yield first + start + chosen, keys[chosen]
         first += shard.summary.records
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardserve.pipeline.permutation import mix_bits
 from shardserve_client.core.columns import Array, offsets_of
 from shardserve_client.core.lossless import to_json
 
@@ -74,16 +75,6 @@ def _run_starts(values: Array) -> Array:
     return np.flatnonzero(differs)
 
 
-def scramble(keys: Array) -> Array:
-    """SplitMix64's finaliser, which is one to one."""
-    mixed: Array = keys.astype(np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
-
-
 class DistinctSketch:
     """An estimate of a distinct count, to about 2%, from the spacing of the smallest hashes."""
 
@@ -91,7 +82,7 @@ class DistinctSketch:
         self._smallest: Array = np.empty(0, np.uint64)
 
     def add(self, keys: Array) -> None:
-        hashes = scramble(keys)
+        hashes = mix_bits(keys.astype(np.uint64))
         if len(self._smallest) == _KEPT_HASHES:
             hashes = hashes[hashes < self._smallest[-1]]
         joined = np.sort(np.concatenate([self._smallest, hashes]))

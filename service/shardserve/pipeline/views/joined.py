@@ -39,7 +39,7 @@ class JoinedTable(Table):
         def read(records: Numbers) -> list[Column]:
             owners = np.searchsorted(self.starts, records, "right") - 1
             by_owner = np.argsort(owners, kind="stable")
-            parts = []
+            parts: list[list[Column]] = []
             for rows in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1):
                 executor.checkpoint()
                 owner = owners[rows[0]]
