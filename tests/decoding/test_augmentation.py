@@ -10,6 +10,7 @@ from scipy import stats
 import shardserve
 import shardserve_client as ss
 from shardserve.decode import cache, renderer
+from shardserve_client.stream import plan_of
 from support import CORPUS, Server, example, needs_corpus, write_shard
 
 SOURCE = picture(40, 60)
@@ -162,8 +163,8 @@ def test_boxes_that_contradict_their_form_are_warned_of(dataset_of, box, options
 def test_a_plan_leaves_out_the_output_form_which_older_servers_refuse(dataset_of):
     dataset = dataset_of([{"x": encode(SOURCE), "box": BOX_FORMS["yxyx", True]}])
     specs = {"x": ss.Image(8), "box": ss.Boxes("x", output_order="xyxy", output_normalized=False)}
-    plan = dataset._plan(dataset._builder(specs))
-    assert plan["features"]["box"] == {"spec": "Boxes", "image": "x"}
+    plan = plan_of(dataset.batches(1, specs))
+    assert plan.features["box"] == {"spec": "Boxes", "image": "x"}
 
 
 def test_boxes_without_an_image_stay_put(dataset_of):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -84,7 +84,7 @@ class BatchResponse(Response):
         self.background = None
         self.status_code = 200
         self.raw_headers = [
-            (b"content-type", encoder.media_type.encode()),
+            *((name.encode(), value.encode()) for name, value in encoder.headers.items()),
             (b"cache-control", b"no-store"),
             (b"x-accel-buffering", b"no"),
         ]
@@ -101,9 +101,9 @@ class BatchResponse(Response):
                 if not sending.cancel():
                     sending.result()
 
-    def _encode(self, step: Step, previous: Cursor) -> tuple[list[Piece], int]:
-        pieces = self._encoder.batch(step, previous)
-        return pieces, sum(map(len, pieces))
+    def _encode(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[Piece], int, int]:
+        pieces, count = self._encoder.batches(steps, previous)
+        return pieces, count, sum(map(len, pieces))
 
     async def _send(self, runs: Runs[Piece], scope: Scope, send: Send) -> None:
         body = Body(scope, send, self._streams.settings.stall_seconds)

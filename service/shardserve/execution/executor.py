@@ -52,6 +52,8 @@ class Task(Generic[T]):
         """False for work done ahead, which gets only idle threads and half of the memory."""
         self.root: Task[Any] = parent.root if parent else self
         """The task that this one is a part of."""
+        self.is_part = False
+        """If so, and it is its own root, its caller is not a task, and it holds no memory."""
         self.is_released = False
         self.followers: list[list[Task[Any] | None]] = []
         """For each shared result that it is computing, those who wait for it."""
@@ -78,6 +80,8 @@ _Queue = dict[Task[Any], None]
 
 
 class _Thread(threading.local):
+    """The state of each thread."""
+
     task: Task[Any] | None = None
 
 
@@ -154,6 +158,7 @@ class Executor:
     def submit_part(self, work: Callable[[], T]) -> Task[T]:
         """Offer a part of the current task to idle threads. Set `is_released` to withdraw it."""
         task = Task(work, False, _this_thread.task)
+        task.is_part = True
         with self._lock:
             self._move(task, self._ahead)
             self._dispatch()
@@ -205,7 +210,7 @@ class Executor:
         """Stop if nobody waits, and let others have a turn. Hold no lock when calling this."""
         if not (task := _this_thread.task):
             return
-        if self._needed and task.root is task and time.monotonic() > task._slice_end:
+        if self._needed and not task.is_part and time.monotonic() > task._slice_end:
             paused = len(self._started) - self._running - self._permits.total()
             if task._permit is not None or paused < _MAX_PAUSED:
                 self._pause(task, lambda: self._move(task, self._needed))
@@ -214,9 +219,8 @@ class Executor:
 
     def reserve(self, size: int) -> None:
         """Add to the current task's bytes before allocating them, waiting for room if need be."""
-        if not (current := _this_thread.task):
+        if not (current := _this_thread.task) or (task := current.root).is_part:
             return
-        task = current.root
         with self._lock:
             if not task._mailbox:  # This is a part of a task that has ended.
                 raise Cancelled
@@ -237,7 +241,7 @@ class Executor:
         A thread is kept for each, so the others of that kind wait, without one, in a queue.
         """
         task = _this_thread.task
-        if not task or task.root is not task or task._permit is not None:
+        if not task or task.is_part or task._permit is not None:
             return
         with self._lock:
             if self._grant(task, kind):
@@ -253,7 +257,7 @@ class Executor:
 
     def wait_for(self, future: Future[Any]) -> None:
         """Return once the future is done, leaving the thread's turn to others meanwhile."""
-        if not (task := _this_thread.task) or task.root is not task:
+        if not (task := _this_thread.task) or task.is_part:
             future.exception()
             return
 
@@ -303,7 +307,7 @@ class Executor:
         _this_thread.task = None
         if isinstance(error, _Restart | Cancelled):
             error.__traceback__ = None  # Its frames would keep what they had allocated.
-        is_restart = isinstance(error, _Restart) and task.root is task
+        is_restart = isinstance(error, _Restart) and not task.is_part
         with self._lock:
             self._running, task._mailbox = self._running - 1, None
             del self._started[task]
@@ -321,7 +325,7 @@ class Executor:
             self._dispatch()
         if error is None:
             task.future.set_result(result)
-        elif not (is_restart or (task.is_released and task.root is task)):
+        elif not (is_restart or (task.is_released and not task.is_part)):
             task.future.set_exception(error)
         return stays
 

@@ -13,6 +13,8 @@ _ENTRY_BYTES = 1 << 12
 
 
 class Sized(Protocol):
+    """A result that knows its bytes."""
+
     @property
     def nbytes(self) -> int: ...
 

@@ -5,6 +5,8 @@ from collections import Counter
 
 
 class _Meter(threading.local):
+    """The counts of one thread since it last reported them."""
+
     def __init__(self) -> None:
         self.records = 0
         self.read_seconds = 0.0

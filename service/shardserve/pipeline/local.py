@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from dataclasses import replace
 from functools import partial
@@ -135,10 +135,10 @@ class LocalFrames:
         wait([future, self._aborted], return_when=FIRST_COMPLETED)
         return not self._aborted.done()
 
-    def _build(self, step: Step, previous: Cursor) -> tuple[list[wire.Frame], int]:
+    def _build(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[wire.Frame], int, int]:
         try:
-            frame = self._job.build(step).to_frame()
+            frame = self._job.build(steps[0]).to_frame()
         except UnavailableError:  # The cache went bad, and is being rebuilt.
             self._job = self._make_job()
-            frame = self._job.build(step).to_frame()
-        return [frame], frame.nbytes
+            frame = self._job.build(steps[0]).to_frame()
+        return [frame], 1, frame.nbytes

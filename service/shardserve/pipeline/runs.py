@@ -5,7 +5,7 @@ Each trip to a thread and to a socket has a fixed cost, so small batches are bui
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,9 +21,10 @@ T = TypeVar("T")
 
 RUN_BYTES = 2 << 20
 _RUN_SECONDS = 0.02
+_MAX_RUN_STEPS = 1024
 
-Encode = Callable[[Step, Cursor], tuple[list[T], int]]
-"""Builds a step, given where the one before it ended, and gives its pieces and their bytes."""
+Encode = Callable[[Sequence[Step], Cursor], tuple[list[T], int, int]]
+"""Builds the first steps, given where the one before them ended: their pieces, count and bytes."""
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Runs(Generic[T]):
             return
         run = task.future.result()
         fullness = max(run.size / run_bytes, run.seconds / _RUN_SECONDS, 0.25)
-        self._length = max(1, round(run.steps / fullness))
+        self._length = max(1, min(round(run.steps / fullness), _MAX_RUN_STEPS))
         self._size = max(1, run.size * self._length // run.steps)
         _release(task)
 
@@ -143,10 +144,11 @@ class Runs(Generic[T]):
         began = time.perf_counter()
         run = Run[T](slot.previous, began - submitted)
         try:
-            for step in slot.steps:
-                pieces, size = self._encode(step, run.end)
+            while run.steps < len(slot.steps):
+                pieces, count, size = self._encode(slot.steps[run.steps :], run.end)
                 run.pieces += pieces
-                run.end, run.steps, run.size = step.after, run.steps + 1, run.size + size
+                run.steps, run.size = run.steps + count, run.size + size
+                run.end = slot.steps[run.steps - 1].after
                 executor.hold(run.size)
                 if run.size > 2 * slot.size:
                     break

@@ -6,7 +6,7 @@ only by the next write, and an error is sent as a message that cannot be read.
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -32,18 +32,18 @@ class ArrowEncoder:
     """The encoder for Arrow's readers. The first batch decides the schema."""
 
     def __init__(self, job: Job, media_type: str) -> None:
-        self.media_type = media_type
+        self.headers = {"content-type": media_type}
         self._job = job
         self._shaper = Shaper(job, _COPIES)
         self._schema: Any = None
 
-    def batch(self, step: Step, previous: Cursor) -> list[Piece]:
-        batch = record_batch(self._shaper.batch(step), self._job.specs)
+    def batches(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[Piece], int]:
+        batch = record_batch(self._shaper.batch(steps[0]), self._job.specs)
         if previous == self._job.start:  # No other is built until this one has been.
             self._schema = batch.schema
-            return [batch.schema.serialize().to_pybytes(), Unfinished(batch.serialize())]
+            return [batch.schema.serialize().to_pybytes(), Unfinished(batch.serialize())], 1
         try:
-            return [Unfinished(batch.cast(self._schema).serialize())]
+            return [Unfinished(batch.cast(self._schema).serialize())], 1
         except pa.ArrowException as error:
             raise DataError(f"A batch has other Arrow types than the first: {error}") from None
 

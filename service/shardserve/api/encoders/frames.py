@@ -1,6 +1,7 @@
 """Batches as the frames of the wire format."""
 
 import json
+from collections.abc import Sequence
 from typing import Protocol
 
 from shardserve.pipeline.job import Job
@@ -12,10 +13,11 @@ from shardserve_client.errors import ShardserveError, to_problem
 class Encoder(Protocol):
     """A stream's format. `previous` is where the batch before this one ended."""
 
-    media_type: str
+    headers: dict[str, str]
+    """Those of the response, in lower case."""
 
-    def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:
-        """Called on many threads, in any order."""
+    def batches(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[wire.Piece], int]:
+        """The pieces of the first steps, and how many. Called on many threads, in any order."""
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[wire.Piece]: ...
 
@@ -23,9 +25,8 @@ class Encoder(Protocol):
 class FrameEncoder:
     """The encoder for Shardserve's own client."""
 
-    media_type = wire.MEDIA_TYPE
-
     def __init__(self, job: Job, plan_id: str) -> None:
+        self.headers = {"content-type": wire.MEDIA_TYPE}
         self._job = job
         self._constant = {
             "version": wire.VERSION,
@@ -33,8 +34,8 @@ class FrameEncoder:
             "fingerprint": job.fingerprint,
         }
 
-    def batch(self, step: Step, previous: Cursor) -> list[wire.Piece]:
-        return self._encode(self._job.build(step).to_frame(), "batch", previous)
+    def batches(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[wire.Piece], int]:
+        return self._encode(self._job.build(steps[0]).to_frame(), "batch", previous), 1
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[wire.Piece]:
         if error is None:

@@ -5,6 +5,7 @@ stream that stops between batches does not parse.
 """
 
 import json
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -30,17 +31,17 @@ class JsonLinesEncoder:
     """The encoder for readers of JSON Lines."""
 
     def __init__(self, job: Job, media_type: str) -> None:
-        self.media_type = media_type
+        self.headers = {"content-type": media_type}
         self._shaper = Shaper(job, _COPIES)
 
-    def batch(self, step: Step, previous: Cursor) -> list[Piece]:
-        batch = self._shaper.batch(step)
+    def batches(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[Piece], int]:
+        batch = self._shaper.batch(steps[0])
         columns = {name: _rows(values) for name, values in columns_of(batch).items()}
         lines = []
         for row in compress(zip(*columns.values(), strict=True), batch.mask):
             executor.checkpoint()
             lines.append(json.dumps(dict(zip(columns, row, strict=True)), separators=_TIGHT) + "\n")
-        return [Unfinished("".join(lines).encode())]
+        return [Unfinished("".join(lines).encode())], 1
 
     def last(self, error: ShardserveError | None, previous: Cursor) -> list[Piece]:
         if error is None:
