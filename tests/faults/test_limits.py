@@ -127,6 +127,7 @@ def running(tmp_path_factory):
     limits = ["prlimit", f"--data={MEMORY}", f"--cpu={2 * CPU_SECONDS}:unlimited"]
     program = [*limits, sys.executable, "-m", "shardserve", "serve"]
     options = ["--cache-size", "32MiB", "--cache-dir", root / "cache", "--threads", 2]
+    options += ["--batch-memory", "2GiB"]
     one_pool = {"OPENBLAS_NUM_THREADS": "1"}  # Each thread's stack counts as memory.
     with Server(*paths, *options, program=program, ready=False, env=one_pool) as server:
         wait_until(lambda: server.http.get("/readyz").status_code == 200, 240)
@@ -314,6 +315,16 @@ def test_open_requests_share_a_limit_on_their_bodies(tmp_path):
             assert (status(0), status(1)) == (200, 503)
             assert refusal(server, plan()) is None
         wait_until(lambda: status(1) == 200)
+
+
+def test_scans_fit_small_budgets(tmp_path):
+    records = [{"n": n, "ids": [1] * (1000 if n % 100 else 20_000)} for n in range(1000)]
+    budgets = ["--batch-memory", "1MB", "--stream-memory", "1GB"]
+    with Server(write_shard(tmp_path / "a.tfrecord", records), *budgets) as server:
+        longest = {"dataset": "a", "ops": [{"op": "where", "expression": "len(ids) > 1000"}]}
+        assert count(server, longest) == 10
+        statistics = server.http.get("/v1/datasets/a/stats", params={"wait": 60}).json()
+        assert statistics["features"]["ids"]["values"] == 1_190_000
 
 
 def test_showing_a_record_of_a_million_steps(server):

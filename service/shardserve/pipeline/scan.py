@@ -44,12 +44,14 @@ class Scan:
         share = int(
             np.clip(executor.settings.stream_memory >> 7, _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES)
         )
-        self._bytes = min(share, table.bytes_at_once())
+        limit = executor.settings.batch_memory  # Each read is held to it, once parsed.
+        self._bytes = min(share, limit // 32, table.bytes_at_once())
         self._safe = max(1, self._bytes // self._largest)
         """So many records fit in a chunk, whichever they are."""
         total = sum(snapshot.reader.size for snapshot in snapshots)
         usual = self._bytes * sum(snapshot.records for snapshot in snapshots) // max(total, 1)
-        most = max(1, min(_MAX_CHUNK_RECORDS, _MAX_CHUNK_CELLS // max(columns, 1)))
+        cells = min(_MAX_CHUNK_CELLS, limit // 256)
+        most = max(1, min(_MAX_CHUNK_RECORDS, cells // max(columns, 1)))
         self._length = min(most, usual if usual > 4 * self._safe else self._safe)
 
     def chunks(self, count: int, records: Callable[[_Numbers], _Numbers]) -> Iterator[_Numbers]:
