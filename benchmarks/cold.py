@@ -13,10 +13,9 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 
 import shardserve_client as ss
-from harness import Options, measure, print_table, serving
+from harness import Options, ProcessTree, measure, print_table, serving
 from read_shardserve import WORKLOADS
 
 RECORDS = {"clicks": 200_000, "cifar": 102_400}
@@ -45,14 +44,12 @@ def drop_pages(folder: Path) -> None:
             raise SystemExit(f"{share:.0%} of {path} stays in memory: is it mapped, or on tmpfs?")
 
 
-def read_cold(
-    folder: Path, reader: psutil.Process, batches: Iterable[Mapping[str, Sized]]
-) -> Reading:
+def read_cold(folder: Path, reader: ProcessTree, batches: Iterable[Mapping[str, Sized]]) -> Reading:
     """The rate, and the bytes read from disk for each byte of the records that were delivered."""
     drop_pages(folder)
-    before, began = reader.io_counters().read_bytes, time.perf_counter()
+    before, began = reader.read_bytes(), time.perf_counter()
     records = sum(len(batch["id"]) for batch in batches)
-    seconds, read = time.perf_counter() - began, reader.io_counters().read_bytes - before
+    seconds, read = time.perf_counter() - began, reader.read_bytes() - before
     record_size = sum(path.stat().st_size for path in folder.iterdir()) / RECORDS[folder.name]
     return {"rate": records / seconds, "read": read / (records * record_size)}
 
@@ -60,12 +57,13 @@ def read_cold(
 def read_shardserve(folder: Path, shuffle: bool | str, share: float) -> Reading:
     """On a new server, because the pages that a process has touched in a map cannot be dropped."""
     with serving(folder) as server, ss.Client(server.url) as client:
+        server.wait_until_idle()
         dataset = client.dataset(folder.name)
         with dataset.batches(*WORKLOADS[folder.name], shuffle=shuffle) as stream:
             # The epoch's end, beyond which nothing is read ahead.
             position = round(len(dataset) * (1 - share))
             stream.load_state_dict({**stream.state_dict(), "position": position})
-            return read_cold(folder, server.process, stream)
+            return read_cold(folder, server, stream)
 
 
 def read_tensorflow(folder: Path) -> list[Reading]:
@@ -77,7 +75,9 @@ def read_tensorflow(folder: Path) -> list[Reading]:
         dataset = peer.pipeline(folder, folder.name).prefetch(peer.AUTO)
         next(dataset.as_numpy_iterator())  # TensorFlow's own start-up is not timed.
         steps = round(RECORDS[folder.name] * share / peer.BATCH[folder.name])
-        return read_cold(folder, psutil.Process(), islice(dataset.as_numpy_iterator(), steps))
+        return read_cold(
+            folder, ProcessTree(os.getpid()), islice(dataset.as_numpy_iterator(), steps)
+        )
 
     return [
         max((read(share, way) for way in (None, peer.AUTO)), key=lambda reading: reading["rate"])

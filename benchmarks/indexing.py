@@ -25,10 +25,11 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def time_shardserve(folder: Path) -> dict[str, float]:
+def time_shardserve(folder: Path, kept_cache: Path | None = None) -> dict[str, float]:
     import shardserve
 
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as empty:
+        cache = kept_cache or empty
         first, again = (timed(lambda: shardserve.open(folder, cache_dir=cache)) for _ in range(2))
     return {"first": first, "again": again}
 
@@ -74,4 +75,4 @@ def run(options: Options) -> None:
 
 if __name__ == "__main__":
     timer = time_shardserve if sys.argv[1] == "shardserve" else time_tensorflow
-    print(json.dumps(timer(Path(sys.argv[2]))))
+    print(json.dumps(timer(*map(Path, sys.argv[2:]))))

@@ -1,8 +1,10 @@
 """A network namespace with only loopback: tf.data service listens on every address it has."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _OUTER = "BENCHMARK_OUTER_NETWORK"
@@ -35,3 +37,16 @@ def isolate() -> None:
         command = [*unshare, sys.executable, *sys.orig_argv[1:]]
         os.execvpe("unshare", command, {**os.environ, _OUTER: _namespace()})
     configure("ip", "link", "set", "lo", "up")
+
+
+@contextlib.contextmanager
+def limited(rate: str) -> Iterator[None]:
+    """Limit the namespace's loopback, and never the machine's own."""
+    if not is_isolated():
+        raise SystemExit("A slow link needs a network namespace of its own.")
+    limit = ("tbf", "rate", rate, "burst", "1mb", "latency", "50ms")
+    configure("tc", "qdisc", "add", "dev", "lo", "root", *limit)
+    try:
+        yield
+    finally:
+        configure("tc", "qdisc", "del", "dev", "lo", "root")

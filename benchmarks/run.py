@@ -12,7 +12,7 @@ from throughput import PEERS
 USUAL_SUITES = (
     "throughput", "indexing", "training", "writing", "inspection", "cold", "concurrency"
 )  # fmt: skip
-OTHER_SUITES = ("against", "scale", "soak")
+OTHER_SUITES = ("gil", "slow_link", "pipelines", "against", "scale", "soak")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -37,7 +37,9 @@ if __name__ == "__main__":
         parser.error(f"there is no suite {unknown!r}")
     if "against" in suites and not (args.against and (args.against / "service").is_dir()):
         parser.error("the against suite needs --against, with a checkout of Shardserve")
-    if "service" in args.peers and "throughput" in suites:
+    if "slow_link" in suites or (
+        "service" in args.peers and {"throughput", "pipelines"} & {*suites}
+    ):
         network.isolate()
     args.data.mkdir(parents=True, exist_ok=True)
     options = Options(

@@ -1,24 +1,18 @@
-"""How indexing, the first batch and the server's own memory grow with the data."""
+"""How indexing, the first batch and the server's own memory grow with the data.
+
+`--only cached_start` times nothing but the cached start on 20,000 shards.
+"""
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median
 
 import shardserve_client as ss
-from harness import Options, measure, print_table, serving
+from harness import Options, measure, print_table, serving, warm
 from scale_data import SHAPES, Shape
 
 _STARTS = 5
 _CHECKED_SECONDS = 1.5
-
-
-def warm(shards: list[Path]) -> None:
-    buffer = bytearray(1 << 20)
-    for shard in shards:
-        with shard.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
 
 
 def first_batch_ms(dataset: ss.Dataset, shape: Shape, seed: int) -> float:
@@ -51,7 +45,7 @@ def count_right(dataset: ss.Dataset, shape: Shape) -> int:
 def try_size(shape: Shape, records: int, options: Options) -> list[str]:
     folder = shape.folder(options, records)
     shards = sorted(folder.glob("*.tfrecord*"))
-    warm(shards)
+    warm(folder)
     rounds = [measure("indexing.py", "shardserve", folder) for _ in range(options.rounds)]
     first, again = (median(r[key] for r in rounds) for key in ("first", "again"))
     with serving(folder) as server, ss.Client(server.url) as client:
@@ -78,7 +72,22 @@ def try_size(shape: Shape, records: int, options: Options) -> list[str]:
     ]
 
 
+def cached_start(options: Options) -> Iterator[list[str]]:
+    """The Cached column for 20,000 shards, with a cache that is kept from one run to the next."""
+    shape = next(shape for shape in SHAPES if shape.name == "many_shards")
+    folder = shape.folder(options, shape.records)
+    arguments = ("indexing.py", "shardserve", folder, folder.with_suffix(".cache"))
+    rounds = options.repeat("cached_start", lambda: measure(*arguments))
+    yield [
+        f"{shape.records // shape.shard_records:,}",
+        f"{median(r['again'] for r in rounds):.2f} s",
+    ]
+
+
 def run(options: Options) -> None:
+    if "cached_start" in options.only:
+        print_table("A start from a full cache", ("Shards", "Cached"), cached_start(options))
+        return
     print_table(
         "Each shape at a tenth of its size, and in full",
         (

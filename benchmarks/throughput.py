@@ -12,6 +12,8 @@ PEERS = {
     "service": ("tf.data service", ("tfdata_peer.py", "--service"), tuple(WORKLOADS)),
     "tfdata": ("tf.data in process", ("tfdata_peer.py",), tuple(WORKLOADS)),
     "dali": ("DALI", ("dali_peer.py",), ("clicks", "cifar", "jpeg")),
+    "grain": ("Grain", ("python_peer.py", "--loader", "grain"), ("clicks", "jpeg")),
+    "tfrecord": ("tfrecord", ("python_peer.py", "--loader", "tfrecord"), ("clicks", "jpeg")),
 }
 
 

@@ -2,23 +2,25 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, repeat
 from statistics import median
 
 import numpy as np
 
 import shardserve_client as ss
-from harness import Options, print_table, serving
+from harness import Options, dataset_of, print_table, serving
 from read_shardserve import WORKLOADS, read_for, warm_up
 
 RATED = ("clicks", "tokens", "wide", "cifar")
+BESIDE_BUSY_THREAD = ("jpeg_train", "tokens", "wide")
 PADDED = {"input_ids": ss.Padded()}
 
 
-def first_batch_ms(dataset: ss.Dataset, name: str, share: float) -> float:
+def first_batch_ms(dataset: ss.Dataset, name: str, done: float) -> float:
     """From a state that far into an epoch, to the first batch."""
     with dataset.batches(*WORKLOADS[name]) as stream:
-        stream.load_state_dict({**stream.state_dict(), "position": int(len(dataset) * share)})
+        stream.load_state_dict({**stream.state_dict(), "position": int(len(dataset) * done)})
         began = time.perf_counter()
         next(stream)
         return (time.perf_counter() - began) * 1e3
@@ -30,35 +32,70 @@ def records_per_second(batches: Iterator[ss.Batch], seconds: float) -> float:
     return read_for(batches, seconds) / (time.perf_counter() - began)
 
 
-def rates(dataset: ss.Dataset, name: str, options: Options) -> list[float]:
+def plain_rate(dataset: ss.Dataset, name: str, seconds: float) -> float:
+    with dataset.batches(*WORKLOADS[name], epochs=None) as stream:
+        return records_per_second(stream, seconds)
+
+
+def rates(dataset: ss.Dataset, name: str, seconds: float) -> dict[str, float]:
     """Records a second: the plain client's, Loader's and TorchDataset's."""
     from torch.utils.data import DataLoader
 
     from shardserve_client.torch import Loader, TorchDataset
 
-    plain, loaded, adapted = [], [], []
-    for _ in range(options.rounds):
-        with dataset.batches(*WORKLOADS[name], epochs=None) as stream:
-            plain.append(records_per_second(stream, options.seconds))
-        passes = chain.from_iterable(repeat(Loader(dataset, *WORKLOADS[name])))
-        loaded.append(records_per_second(passes, options.seconds))
-        del passes  # It would go on reading ahead.
-        loader = DataLoader(TorchDataset(dataset, *WORKLOADS[name], epochs=None), batch_size=None)
-        adapted.append(records_per_second(iter(loader), options.seconds))
-    return [median(plain), median(loaded), median(adapted)]
+    found = {"plain": plain_rate(dataset, name, seconds)}
+    passes = chain.from_iterable(repeat(Loader(dataset, *WORKLOADS[name])))
+    found["Loader"] = records_per_second(passes, seconds)
+    del passes  # It would go on reading ahead.
+    loader = DataLoader(TorchDataset(dataset, *WORKLOADS[name], epochs=None), batch_size=None)
+    return {**found, "TorchDataset": records_per_second(iter(loader), seconds)}
+
+
+def share(rounds: list[dict[str, float]], part: str, whole: str) -> str:
+    return f"**{median(r[part] / r[whole] for r in rounds):.0%}**"
 
 
 def compare(name: str, options: Options) -> list[str]:
-    with serving(options.data / name) as server, ss.Client(server.url) as client:
+    with serving(options.folder(name)) as server, ss.Client(server.url) as client:
+        server.wait_until_idle()
         dataset = client.dataset(name)
-        plain, *adapters = rates(dataset, name, options)
-        pairs = [[first_batch_ms(dataset, name, share) for share in (0, 0.9)] for _ in range(21)]
+        rounds = options.repeat(name, lambda: rates(dataset, name, options.seconds))
+        pairs = [[first_batch_ms(dataset, name, done) for done in (0, 0.9)] for _ in range(21)]
         began = time.perf_counter()
         dataset.where("label == 1")
         filtering = (time.perf_counter() - began) * 1e3
     times = [f"{ms:.1f} ms" for ms in (*np.median(pairs, axis=0), filtering)]
-    shares = [f"{rate:,.0f} (**{rate / plain:.0%}**)" for rate in adapters]
-    return [name, *times, f"{plain:,.0f}", *shares]
+    return [name, *times, *(share(rounds, way, "plain") for way in ("Loader", "TorchDataset"))]
+
+
+def loops_per_second(seconds: float) -> float:
+    """Python that never releases the GIL of its own accord."""
+    count, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        sum(range(100))
+        count += 1
+    return count / elapsed
+
+
+def busy_round(dataset: ss.Dataset, name: str, seconds: float) -> dict[str, float]:
+    found = {"client_alone": plain_rate(dataset, name, seconds)}
+    with dataset.batches(*WORKLOADS[name], epochs=None) as stream, ThreadPoolExecutor(1) as pool:
+        warm_up(stream)
+        loops, began = pool.submit(loops_per_second, seconds), time.perf_counter()
+        found["client"] = read_for(stream, seconds) / (time.perf_counter() - began)
+        found["thread"] = loops.result()
+    time.sleep(0.3)  # The server may still be building ahead.
+    return {**found, "thread_alone": loops_per_second(min(seconds, 1))}
+
+
+def beside_busy_thread(name: str, options: Options) -> list[str]:
+    with serving(options.folder(name)) as server, ss.Client(server.url) as client:
+        dataset = client.dataset(dataset_of(name))
+        for _ in dataset.batches(*WORKLOADS[name]):  # Fills the decode cache.
+            pass
+        rounds = options.repeat(f"{name}, busy", lambda: busy_round(dataset, name, options.seconds))
+    shares = (share(rounds, who, f"{who}_alone") for who in ("client", "thread"))
+    return [name, f"{median(r['client'] for r in rounds):,.0f}", *shares]
 
 
 def text(options: Options) -> Iterator[list[str]]:
@@ -93,9 +130,14 @@ def mixing() -> Iterator[list[str]]:
 
 def run(options: Options) -> None:
     print_table(
-        "Time to the first batch and to a first filter; records a second",
-        ("Workload", "Start", "Resume at 90%", "Filter", "Client", "Loader", "TorchDataset"),
+        "Time to the first batch and to a first filter; each adapter's share of the client's rate",
+        ("Workload", "Start", "Resume at 90%", "Filter", "Loader", "TorchDataset"),
         (compare(name, options) for name in options.choose(RATED)),
+    )
+    print_table(
+        "The client and a busy Python thread in one process, each against running alone",
+        ("Workload", "Records a second", "Client", "Thread"),
+        (beside_busy_thread(name, options) for name in options.choose(BESIDE_BUSY_THREAD)),
     )
     if options.choose(["tokens"]):
         print_table("An epoch of tokens", ("Batching", "Real", "Records a second"), text(options))
