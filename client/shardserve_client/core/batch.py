@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..errors import DataError, RequestError, RowError
 from ..specs import Output, Spec, bind
 from . import wire
+from .buffers import BufferPool
 from .ragged import Ragged
 from .schema import Schema
 from .views import seed_number
@@ -18,7 +19,7 @@ DATASETS = ":datasets"
 
 # The attributes of a batch that hold an array, and those that hold one for each feature.
 PER_ROW = ("mask", "indices", "sources")
-PER_FEATURE = ("lengths", "present", "transforms", "segment_ids", "positions")
+PER_FEATURE = ("lengths", "present", "transforms", "starts", "segment_ids", "positions")
 
 
 class Batch(dict[str, Any]):
@@ -34,6 +35,8 @@ class Batch(dict[str, Any]):
     """For features with a default, False where it stood in."""
     transforms: dict[str, NDArray[np.float32]]
     """For images, each row's 3x3 affine map from stored (x, y, 1) to the pixels given."""
+    starts: dict[str, NDArray[np.int64]]
+    """For video and audio, the frame or sample of the whole clip at which each row begins."""
     errors: dict[int, str]
     """By row, what went wrong where a spec has `on_error="mask"`."""
     epoch: int
@@ -86,6 +89,7 @@ class BatchBuilder:
         self.pack: dict[str, int] = {}
         """The row length of each output that is packed."""
         self._locators = locators
+        self._buffers = BufferPool()
         self._names = {
             name: [wire.tensor_names(name, n) for n in range(b.decoded_columns or len(b.layouts))]
             for name, b in self.bindings.items()
@@ -98,10 +102,12 @@ class BatchBuilder:
         batch.indices = np.where(batch.mask, records, -1)
         batch.epoch = int(frame.metadata["epoch"])
         batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
-        batch.segment_ids, batch.positions = {}, {}
+        batch.starts, batch.segment_ids, batch.positions = {}, {}, {}
         sources = frame.tensors.get(SOURCES)
         batch.sources = None if sources is None else np.where(batch.mask, sources, -1)
-        for name, output in self.outputs(frame).items():
+        with self._buffers.in_use():
+            outputs = self.outputs(frame)
+        for name, output in outputs.items():
             batch[name] = output.value
             if output.lengths is not None:
                 batch.lengths[name] = output.lengths
@@ -109,6 +115,8 @@ class BatchBuilder:
                 batch.present[name] = output.present
             if output.transforms is not None:
                 batch.transforms[name] = output.transforms
+            if output.starts is not None:
+                batch.starts[name] = output.starts
             for error in output.errors:
                 if batch.mask[error.row]:
                     batch.mask[error.row] = False

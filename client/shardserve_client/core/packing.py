@@ -66,7 +66,7 @@ class PackedBuilder(BatchBuilder):
         batch.sources = None if records.sources is None else by_row(records.sources)
         batch.mask = np.logical_and.reduceat(records.mask, edges[:-1])
         batch.errors = {int(owners[row]): error for row, error in records.errors.items()}
-        for extra in ("lengths", "present", "transforms"):
+        for extra in ("lengths", "present", "transforms", "starts"):
             setattr(batch, extra, {n: by_row(v) for n, v in getattr(records, extra).items()})
         batch.segment_ids, batch.positions = {}, {}
         for name, length in self.pack.items():

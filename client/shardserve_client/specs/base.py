@@ -34,6 +34,7 @@ class Output(NamedTuple):
     """For each row's image: the scale and shift of x and of y, its stored size, and its new one."""
     errors: Sequence[RowError] = ()
     """Rows to mask, where the spec asks for that rather than an error."""
+    starts: Array | None = None
 
 
 class Binding(NamedTuple):

@@ -1,0 +1,67 @@
+"""The reuse of large arrays' memory, which would otherwise be faulted in anew for each batch."""
+
+import contextlib
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from .columns import Array
+
+_POOLED_BYTES = 1 << 22
+"""The allocator itself reuses smaller blocks."""
+_SPARE_BLOCKS = 3
+_CACHE_LINE = 64
+
+_current: ContextVar["BufferPool | None"] = ContextVar("buffer_pool", default=None)
+
+
+class BufferPool:
+    """The blocks of memory that a stream's batches have used, and nothing refers to any more."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=_SPARE_BLOCKS)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Have `empty` take from this pool."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def take(self, size: int) -> Array:
+        block = self._spare_block(size)
+        if block is None:
+            block = np.empty(size + _CACHE_LINE, np.uint8)
+        # Every view refers to this array and not to the block, as a memoryview lies between.
+        lease = np.frombuffer(block.data, np.uint8, size, -block.ctypes.data % _CACHE_LINE)
+        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        return lease
+
+    def _spare_block(self, size: int) -> Array | None:
+        with contextlib.suppress(IndexError):  # Another thread took the last.
+            for _ in range(len(self._spare)):
+                block = self._spare.pop()
+                if size <= len(block) - _CACHE_LINE <= size + size // 4:
+                    return block
+                self._spare.appendleft(block)
+        return None
+
+
+def _give_back(owner: "weakref.ref[BufferPool]", block: Array) -> None:
+    if pool := owner():
+        pool._spare.append(block)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.empty`, for numbers, but from the pool that is in use if the array is large."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_BYTES or not (pool := _current.get()):
+        return np.empty(shape, dtype)
+    return pool.take(size).view(dtype).reshape(shape)
