@@ -21,8 +21,8 @@ _CHECK_SECONDS = 0.1
 _MORE = {"type": "http.response.body", "body": b"", "more_body": True}
 _HELD_BYTES = 2
 _MAX_BUFFERS = 1024
-# How much is copied at a time: for ASGI's `send`, for TLS, and to learn when a socket has room.
-_ASGI_BYTES, _TLS_BYTES, _PROBE_BYTES = 4 << 20, 256 << 10, 4 << 10
+_ASGI_BYTES, _TLS_BYTES = 4 << 20, 256 << 10
+"""How much is copied at a time for ASGI's `send`, and for TLS."""
 
 
 class Unfinished(bytes):
@@ -42,7 +42,7 @@ class Disconnected(Exception):
 class Body:
     """A chunked response's body. Under any other ASGI server it falls back on plain `send`.
 
-    Pieces go straight to the socket, and the transport is given only small copies. So a write can
+    Pieces go straight to the socket, or else in small copies to the transport. So a write can
     be suspended at any byte, its pieces freed, and the rest sent once they are built again.
     """
 
@@ -127,23 +127,57 @@ class Body:
             await self._drop()
         if self._descriptor is None:
             transport.write(b"".join(self._take(_TLS_BYTES)))
-        else:
-            if not transport.get_write_buffer_size():
-                with contextlib.suppress(OSError):  # The transport's write meets the same fault.
-                    self._take(os.writev(self._descriptor, [*islice(self._unsent, _MAX_BUFFERS)]))
-            if self._unsent:
-                transport.write(b"".join(self._take(_PROBE_BYTES)))
-        if transport.get_write_buffer_size():
-            await self._deliver(b"", on_wait)  # Uvicorn holds this until the socket has drained.
+        if self._descriptor is None or transport.get_write_buffer_size():
+            await self._deliver(b"", on_wait)  # Uvicorn holds this while the socket is full.
+        elif not self._write_directly(self._descriptor):
+            await self._pump(self._descriptor, on_wait)
+
+    def _write_directly(self, descriptor: int) -> bool:
+        """Write what the socket takes, without the GIL. False if some has to wait for room."""
+        try:
+            self._take(os.writev(descriptor, [*islice(self._unsent, _MAX_BUFFERS)]))
+        except BlockingIOError:
+            pass
+        except OSError:
+            assert self._link
+            self._link.transport.abort()
+            return True
+        return not self._unsent
+
+    async def _pump(self, descriptor: int, on_wait: Callable[[], None]) -> None:
+        """Write whenever the socket has room, until nothing is unsent."""
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+        try:
+            own = os.dup(descriptor)  # The event loop lets only the transport watch the original.
+        except OSError:  # The process is out of descriptors.
+            await self._drop()
+
+        def write() -> None:
+            if not done.done() and self._write_directly(own):
+                done.set_result(None)
+
+        try:
+            loop.add_writer(own, write)
+            await self._wait(done, on_wait)
+        finally:
+            loop.remove_writer(own)
+            os.close(own)
 
     async def _deliver(self, data: bytes, on_wait: Callable[[], None]) -> None:
-        sending = asyncio.ensure_future(self._send({**_MORE, "body": data}))
+        await self._wait(asyncio.ensure_future(self._send({**_MORE, "body": data})), on_wait)
+
+    async def _wait(self, sending: asyncio.Future[None], on_wait: Callable[[], None]) -> None:
+        """Wait for a write, and drop a reader that takes nothing for `stall_seconds`."""
         try:
-            moved, unsent = time.monotonic(), None
+            moved, state = time.monotonic(), None
             while not (await asyncio.wait([sending], timeout=_CHECK_SECONDS))[0]:
                 on_wait()
-                before, unsent = unsent, self._link and backlog(self._link.transport)
-                if unsent != before:
+                if self._link and self._link.transport.is_closing():
+                    await self._drop()
+                unsent = sum(map(len, self._unsent))
+                before, state = state, (unsent, self._link and backlog(self._link.transport))
+                if state != before:
                     moved = time.monotonic()
                 elif time.monotonic() - moved >= self._stall_seconds:
                     metrics.errors.labels("reader_stalled").inc()

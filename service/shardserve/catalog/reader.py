@@ -23,6 +23,7 @@ from shardserve.storage.cache import Cache
 from shardserve.storage.fetcher import Fetcher, Spans
 from shardserve_client.core.columns import Column
 from shardserve_client.core.source import describe_place
+from shardserve_client.core.wire import Piece
 from shardserve_client.errors import (
     DataError,
     RecordIndexError,
@@ -35,6 +36,7 @@ from .indexer import Shard
 
 _NEIGHBOURHOOD = 4096
 """Index entries that are worth reading together."""
+_RUN_BYTES = 32 << 20
 _SMALL_BATCH_BYTES = 4 << 20
 """A batch that cannot take more is not worth measuring."""
 _ROW_BYTES = 24
@@ -224,6 +226,29 @@ class ColumnReader:
             reader.fetch(indices)
             result = self.read_natively(indices)
         return self._recover(indices, result) if isinstance(result, Fault) else result
+
+    __call__ = read
+
+    def most_frames(self, rows: int) -> int:
+        """How many batches of that size `read_frames` may be given: none without the kernel."""
+        settings = executor.settings
+        room = min(_RUN_BYTES, settings.stream_memory // 16, settings.batch_memory // 8)
+        return room // self._frame_bytes(rows) if self._reader.handle is not None else 0
+
+    def read_frames(
+        self, indices: NDArray[np.int64], names: tuple[bytes, ...], metadata: tuple[bytes, ...]
+    ) -> tuple[list[Piece], int]:
+        """Equal batches as frames, and how many: the kernel stops at one that `read` must explain."""
+        reader = self._reader
+        assert reader.handle is not None
+        reader.last_read = time.monotonic()
+        executor.reserve(len(metadata) * self._frame_bytes(len(indices) // len(metadata)))
+        return native.kernels.read_frames(
+            reader.handle, self._compiled, indices, self._compact, names, metadata
+        )
+
+    def _frame_bytes(self, rows: int) -> int:
+        return rows * (int(self._sizes.most_in_a_row) + _ROW_BYTES) + 512 * len(self._requests) + 512
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | Fault:
         assert self._reader.handle is not None

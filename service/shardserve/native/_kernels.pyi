@@ -30,6 +30,17 @@ def read_batch(
 ) -> list[tuple[Any, ...]] | tuple[int, int]:
     """The parts of each column, or else a `Status` and the row at fault."""
 
+def read_frames(
+    shards: Handle,
+    requests: Handle,
+    numbers: NDArray[np.int64],
+    compact: bool,
+    names: tuple[bytes, ...],
+    metadata: tuple[bytes, ...],
+    /,
+) -> tuple[list[Any], int]:
+    """The pieces of a frame for each item of `metadata`, up to the first fault, and their count."""
+
 def stored_size(shards: Handle, numbers: NDArray[np.int64], /) -> int | None:
     """The bytes of those records, framing included; None if one cannot be looked up."""
 

@@ -2,6 +2,7 @@
 
 #include <sys/param.h>
 
+#include "integers.h"
 #include "keys.h"
 
 #define PREFETCH_ROWS 32
@@ -185,7 +186,9 @@ Status batch_read(Batch *batch, Shards *shards) {
     return status;
 }
 
-bool column_pad_bytes(Column *column) {
+/* Pad short bytes values to one size, if none ends in a zero: NumPy makes objects of those
+ * fastest. */
+static bool pad_bytes(Column *column) {
     Sink *sink = &column->sink;
     const uint64_t *sizes = (const uint64_t *)sink->sizes.data;
     size_t count = sink->sizes.size / 8, widest = 0, end = 0;
@@ -215,10 +218,22 @@ bool column_pad_bytes(Column *column) {
     return true;
 }
 
+bool column_finish(Column *column, const Request *request, bool compact) {
+    bool is_bytes = request->kind == KIND_BYTES;
+    bool has_steps = request->source == FROM_LIST && request->keep_steps;
+    if (is_bytes && compact && !pad_bytes(column)) return false;
+    bool has_integers[] = {request->kind == KIND_INT64, is_bytes && !column->padded_size,
+                           request->width < 0, has_steps};
+    char *codes = column->codes;
+    codes[0] = is_bytes ? 'B' : 'f';
+    for (int part = 0; part < 4; part++)
+        if (has_integers[part])
+            codes[part] = compact ? integers_narrow(column_part(column, part)) : 'q';
+    codes[4] = request->width >= 0 && !request->required && !has_steps ? '?' : 0;
+    return true;
+}
+
 void column_free(Column *column) {
-    buffer_free(&column->sink.values);
-    buffer_free(&column->sink.sizes);
-    buffer_free(&column->counts);
-    buffer_free(&column->steps);
-    buffer_free(&column->present);
+    for (int part = 0; part < COLUMN_PARTS; part++) buffer_free(column_part(column, part));
+    *column = (Column){0};
 }

@@ -14,11 +14,14 @@ typedef struct {
     int64_t width;
 } Request;
 
+enum { COLUMN_PARTS = 5 };
+
 /* Mirrors `Column` in the client. Sizes, counts and steps are int64 until narrowed. */
 typedef struct {
     Sink sink;
     Buffer counts, steps, present;
     size_t padded_size; /* If not zero, each bytes value fills this many bytes, ending in zeros. */
+    char codes[COLUMN_PARTS]; /* NumPy's for each part's type, or zero where it has none. */
 } Column;
 
 typedef struct {
@@ -33,10 +36,18 @@ typedef struct {
 /* Fill the batch's zeroed columns. On a fault, `failed_row` says where. */
 Status batch_read(Batch *batch, Shards *shards);
 
-/* Pad short bytes values to one size, if none ends in a zero: NumPy makes objects of those
- * fastest. Returns false when out of memory. */
-bool column_pad_bytes(Column *column);
+/* Set the codes; and with `compact`, narrow integers and pad short bytes values. Returns false
+ * when out of memory. */
+bool column_finish(Column *column, const Request *request, bool compact);
 
+/* A part, in the order of the Python twin's fields. */
+INLINE Buffer *column_part(Column *column, int part) {
+    Buffer *parts[] = {&column->sink.values, &column->sink.sizes, &column->counts, &column->steps,
+                       &column->present};
+    return parts[part];
+}
+
+/* Free the column, and leave it zeroed. */
 void column_free(Column *column);
 
 #endif

@@ -97,7 +97,6 @@ const char *checksum_select(bool portable) {
     return hardware ? hardware : "portable";
 }
 
-uint32_t checksum_masked(const uint8_t *data, size_t size) {
-    uint32_t crc = ~update(~0u, data, size);
-    return ((crc >> 15) | (crc << 17)) + 0xa282ead8u;
+uint32_t checksum_extend(uint32_t crc, const uint8_t *data, size_t size) {
+    return ~update(~crc, data, size);
 }

@@ -7,6 +7,7 @@
 #include "jpeg.h"
 #include "order.h"
 #include "resample.h"
+#include "run.h"
 #include "scan.h"
 
 #define SCANNER "shardserve.scanner"
@@ -29,6 +30,8 @@ static int memory_expose(PyObject *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, self, data, (Py_ssize_t)buffer->size, 0, flags);
 }
 
+static Py_ssize_t memory_length(PyObject *self) { return (Py_ssize_t)((Memory *)self)->buffer.size; }
+
 static void memory_release(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     buffer_free(&((Memory *)self)->buffer);
@@ -45,7 +48,8 @@ static PyObject *memory_take(Buffer *buffer) {
 }
 
 static PyType_Slot memory_slots[] = {
-    {Py_bf_getbuffer, memory_expose}, {Py_tp_dealloc, memory_release}, {0, NULL}};
+    {Py_bf_getbuffer, memory_expose}, {Py_sq_length, memory_length},
+    {Py_tp_dealloc, memory_release}, {0, NULL}};
 static PyType_Spec memory_spec = {"shardserve.native._kernels.Memory", sizeof(Memory), 0,
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                                   memory_slots};
@@ -229,27 +233,6 @@ static PyObject *compile_requests(PyObject *module, PyObject *args) {
     return capsule;
 }
 
-/* A column's parts in the order of its Python twin; a zero code marks one that it lacks. */
-enum { PARTS = 5 };
-typedef char Codes[PARTS];
-
-static bool finish_column(const Request *request, Column *column, bool compact, Codes codes) {
-    bool is_bytes = request->kind == KIND_BYTES;
-    bool has_steps = request->source == FROM_LIST && request->keep_steps;
-    if (is_bytes && compact && !column_pad_bytes(column)) return false;
-    Buffer *integers[] = {
-        request->kind == KIND_INT64 ? &column->sink.values : NULL,
-        is_bytes && !column->padded_size ? &column->sink.sizes : NULL,
-        request->width < 0 ? &column->counts : NULL,
-        has_steps ? &column->steps : NULL,
-    };
-    codes[0] = is_bytes ? 'B' : 'f';
-    for (int part = 0; part < 4; part++)
-        if (integers[part]) codes[part] = compact ? integers_narrow(integers[part]) : 'q';
-    codes[4] = request->width >= 0 && !request->required && !has_steps ? '?' : 0;
-    return true;
-}
-
 static PyObject *export_part(Buffer *buffer, char code, size_t row_size, PyObject *make_array) {
     if (!code) return Py_NewRef(Py_None);
     size_t rows = row_size ? buffer->size / row_size : 0;
@@ -260,15 +243,13 @@ static PyObject *export_part(Buffer *buffer, char code, size_t row_size, PyObjec
     return matrix;
 }
 
-static PyObject *export_columns(Batch *batch, Codes *codes, PyObject *make_array) {
+static PyObject *export_columns(Batch *batch, PyObject *make_array) {
     PyObject *columns = PyList_New((Py_ssize_t)batch->column_count);
     for (size_t i = 0; columns && i < batch->column_count; i++) {
         Column *column = &batch->columns[i];
-        Buffer *buffers[] = {&column->sink.values, &column->sink.sizes, &column->counts,
-                             &column->steps, &column->present};
-        PyObject *parts = PyTuple_New(PARTS);
-        for (int part = 0; parts && part < PARTS; part++) {
-            PyObject *array = export_part(buffers[part], codes[i][part],
+        PyObject *parts = PyTuple_New(COLUMN_PARTS);
+        for (int part = 0; parts && part < COLUMN_PARTS; part++) {
+            PyObject *array = export_part(column_part(column, part), column->codes[part],
                                           part ? 0 : column->padded_size, make_array);
             if (!array || PyTuple_SetItem(parts, part, array) < 0) Py_CLEAR(parts);
         }
@@ -291,22 +272,76 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
     Batch batch = {.numbers = numbers.buf, .rows = (size_t)numbers.len / 8,
                    .requests = requests->items, .column_count = requests->count,
                    .columns = calloc(requests->count + 1, sizeof(Column))};
-    Codes *codes = calloc(requests->count + 1, sizeof(Codes));
     Status status;
     shards_install_guard(); /* Each time, as faulthandler and others may have displaced it. */
     Py_BEGIN_ALLOW_THREADS
-    status = batch.columns && codes ? batch_read(&batch, shards) : NO_MEMORY;
+    status = batch.columns ? batch_read(&batch, shards) : NO_MEMORY;
     for (size_t i = 0; status == OK && i < batch.column_count; i++)
-        if (!finish_column(&batch.requests[i], &batch.columns[i], compact, codes[i]))
-            status = NO_MEMORY;
+        if (!column_finish(&batch.columns[i], &batch.requests[i], compact)) status = NO_MEMORY;
     Py_END_ALLOW_THREADS
 
-    PyObject *result = status == OK          ? export_columns(&batch, codes, make_array)
+    PyObject *result = status == OK          ? export_columns(&batch, make_array)
                        : status == NO_MEMORY ? PyErr_NoMemory()
                                              : Py_BuildValue("in", status, (Py_ssize_t)batch.failed_row);
     for (size_t i = 0; batch.columns && i < batch.column_count; i++) column_free(&batch.columns[i]);
     free(batch.columns);
-    free(codes);
+    PyBuffer_Release(&numbers);
+    return result;
+}
+
+/* The contents of a tuple of bytes objects, which outlive them. The caller frees the result. */
+static Span *spans_of(PyObject *tuple) {
+    Span *spans = calloc((size_t)PyTuple_Size(tuple) + 1, sizeof(Span));
+    if (!spans) PyErr_NoMemory();
+    for (Py_ssize_t i = 0, size; spans && i < PyTuple_Size(tuple); i++) {
+        char *data;
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, i), &data, &size) < 0) {
+            free(spans);
+            return NULL;
+        }
+        spans[i] = (Span){(uint8_t *)data, (uint8_t *)data + size};
+    }
+    return spans;
+}
+
+static PyObject *export_pieces(Buffer *finished) {
+    Py_ssize_t count = (Py_ssize_t)(finished->size / sizeof(Buffer));
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *piece = memory_take((Buffer *)finished->data + i);
+        if (!piece || PyList_SetItem(list, i, piece) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *read_frames(PyObject *module, PyObject *args) {
+    PyObject *shards_capsule, *requests_capsule, *names, *metadata, *result = NULL;
+    Py_buffer numbers;
+    int compact;
+    if (!PyArg_ParseTuple(args, "OOy*pO!O!", &shards_capsule, &requests_capsule, &numbers, &compact,
+                          &PyTuple_Type, &names, &PyTuple_Type, &metadata))
+        return NULL;
+    Shards *shards = PyCapsule_GetPointer(shards_capsule, SHARDS);
+    const Requests *requests = shards ? PyCapsule_GetPointer(requests_capsule, REQUESTS) : NULL;
+    size_t batches = (size_t)PyTuple_Size(metadata), records = (size_t)numbers.len / 8;
+    if (!requests || !holds_words(&numbers) || !batches || records % batches ||
+        (size_t)PyTuple_Size(names) != 1 + requests->count * COLUMN_PARTS)
+        return refuse(&numbers, "the numbers, names and metadata do not go together");
+
+    Run run = {.numbers = numbers.buf, .rows = records / batches, .batches = batches,
+               .requests = requests->items, .column_count = requests->count, .compact = compact};
+    if ((run.names = spans_of(names)) && (run.metadata = spans_of(metadata))) {
+        Status status;
+        shards_install_guard();
+        Py_BEGIN_ALLOW_THREADS
+        status = run_build(&run, shards);
+        Py_END_ALLOW_THREADS
+        result = status == NO_MEMORY ? PyErr_NoMemory()
+            : Py_BuildValue("Nn", export_pieces(&run.pieces.finished), (Py_ssize_t)run.done);
+    }
+    pieces_free(&run.pieces);
+    free((void *)run.names);
+    free((void *)run.metadata);
     PyBuffer_Release(&numbers);
     return result;
 }
@@ -349,7 +384,7 @@ static PyObject *permute(PyObject *module, PyObject *args) {
     for (size_t i = 0; i < count; i++)
         if (positions[i] >= size) return refuse(&view, "a position is out of range");
     /* A batch's worth takes less time than winning the lock back would. */
-    PyThreadState *released = count > 4096 ? PyEval_SaveThread() : NULL;
+    PyThreadState *released = count > 2048 ? PyEval_SaveThread() : NULL;
     order_permute(positions, count, size, bits, keys);
     if (released) PyEval_RestoreThread(released);
     PyBuffer_Release(&view);
@@ -372,6 +407,7 @@ static PyMethodDef functions[] = {
     {"open_shards", open_shards, METH_VARARGS, NULL},
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
+    {"read_frames", read_frames, METH_VARARGS, NULL},
     {"stored_size", stored_size, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},

@@ -1,5 +1,6 @@
 """A batch as the server holds it: its rows, and each output's columns."""
 
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -63,6 +64,12 @@ class BatchColumns:
         )
         tensors = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
         return wire.Frame(metadata, tensors)
+
+
+def plain_tensor_names(outputs: Mapping[str, Sized]) -> tuple[bytes, ...]:
+    """The names in a frame that has only record numbers and these outputs' stored columns."""
+    parts = (wire.tensor_names(name, n) for name in outputs for n in range(len(outputs[name])))
+    return tuple(name.encode() for name in chain([wire.INDICES], *parts))
 
 
 @lru_cache(maxsize=32)

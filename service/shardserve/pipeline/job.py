@@ -3,17 +3,19 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
+from shardserve.catalog.reader import ColumnReader
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.decode import Decoders
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import BatchMemory, claim, require_within_limit
 from shardserve.execution.meter import meter
+from shardserve_client.core import wire
 from shardserve_client.core.arguments import whole_number
 from shardserve_client.core.batch import BatchBuilder
 from shardserve_client.core.columns import Layout, offsets_of
@@ -23,7 +25,7 @@ from shardserve_client.core.views import joint_fingerprint
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 
-from .batch import BatchColumns, Rows
+from .batch import BatchColumns, Rows, plain_tensor_names
 from .bucketing import Bucketer
 from .lengths import Lengths
 from .packing import Packer
@@ -68,6 +70,8 @@ class Job:
         self._decoders = decoders if plan.decode else None
         self._leaves_decoding = bool(decoders) and not plan.decode
 
+        is_plain = not (decoders or plan.view.mix or plan.pack or plan.bucket_by is not None)
+        self._frame_names = plain_tensor_names(layouts) if is_plain else None
         self._bucketer = self._packer = None
         if plan.bucket_by is not None:
             named = layouts.get(plan.bucket_by)
@@ -129,6 +133,34 @@ class Job:
             del stored[name]
         batch = BatchColumns(rows, records, stored, decoded, self._leaves_decoding)
         return self._with_origins(batch) if self.plan.view.mix else batch
+
+    def read_frames(
+        self, steps: Sequence[Step], describe: Callable[[int], tuple[bytes, ...]]
+    ) -> tuple[list[wire.Piece], int]:
+        """The frames of the first steps, from one native call; of none if they need `build`.
+
+        That takes whole batches of one epoch of one dataset, with nothing to do after reading.
+        `describe` gives the metadata of so many frames.
+        """
+        plan, read, epoch = self.plan, self._read, steps[0].start.epoch
+        if self._frame_names is None or not isinstance(read, ColumnReader):
+            return [], 0
+        began, last = time.perf_counter(), self._schedule.records - self._schedule.stride
+        cursors = (step.start for step in steps[: read.most_frames(plan.batch_size)])
+        starts = [at for _, at in takewhile(lambda c: c[0] == epoch and c[1] <= last, cursors)]
+        if not starts:
+            return [], 0
+        first = plan.rank * plan.batch_size
+        positions = np.add.outer(starts, np.arange(first, first + plan.batch_size))
+        for row in () if self._prefetcher.is_idle else positions:
+            self._prefetcher.fetch(np.stack([np.full_like(row, epoch), row], 1))
+        records = self._view.records(positions.ravel(), epoch, self._shuffle)
+        pieces, count = read.read_frames(
+            np.ascontiguousarray(records, np.int64), self._frame_names, describe(len(starts))
+        )
+        meter.records += count * plan.batch_size
+        meter.read_seconds += time.perf_counter() - began
+        return pieces, count
 
     def builder(self) -> BatchBuilder:
         """Makes batches of this job's frames, as the client would."""

@@ -19,7 +19,7 @@ from .job import Job
 
 T = TypeVar("T")
 
-RUN_BYTES = 2 << 20
+RUN_BYTES = 8 << 20
 _RUN_SECONDS = 0.02
 _MAX_RUN_STEPS = 1024
 

@@ -79,7 +79,7 @@ class StoredTable(Table):
         self.key = key_of(_keys[snapshot], moved) if moved else _keys[snapshot]
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
-        return self.snapshots[0].columns(layouts, compact).read
+        return self.snapshots[0].columns(layouts, compact)
 
 
 class RenamedTable(Table):
