@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardserve.execution.executor import executor
 from shardserve_client.core.schema import find_feature
 
 from .prefetch import prefetcher_of
+from .scan import Scan
 from .shuffle import Shuffle
 from .views.feature_column import FeatureColumn, layout_of
 from .views.mix import Epochs
@@ -33,6 +33,7 @@ class Lengths:
         self._features = [
             measured_in(find_feature(view.table.schema, name), unit) for name in names
         ]
+        self._scan = Scan(view.table, len(names))
         self._of_values = of_values or [False] * len(names)
         self._read = view.table.reader([layout_of(feature) for feature in self._features])
 
@@ -41,13 +42,12 @@ class Lengths:
         self._prefetcher.fetch(np.array([[epoch, start], [epoch, stop - 1]]))
         records = self._view.records(np.arange(start, stop), epoch, self.shuffle)
         lengths = np.empty((len(self._features), len(records)), np.int64)
-        size = self._view.table.rows_at_once()
-        for at in range(0, len(records), size):
-            executor.checkpoint()
-            for row, column in enumerate(self._read(records[at : at + size])):
+        end = 0
+        for chunk in self._scan.chunks(len(records), records.take):
+            at, end = end, end + len(chunk)
+            for row, column in enumerate(self._read(chunk)):
                 values = FeatureColumn(self._features[row], column)
-                found = values.counts if self._of_values[row] else values.lengths()
-                lengths[row, at : at + size] = found
+                lengths[row, at:end] = values.counts if self._of_values[row] else values.lengths()
         return lengths
 
 

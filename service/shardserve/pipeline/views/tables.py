@@ -45,12 +45,6 @@ class Table:
     def records(self) -> int:
         return sum(snapshot.records for snapshot in self.snapshots)
 
-    def rows_at_once(self) -> int:
-        """How many records a scan should read in one call."""
-        shards = (shard for snapshot in self.snapshots for shard in snapshot.shards)
-        largest = max((shard.summary.record_sizes[1] for shard in shards), default=0)
-        return int(np.clip(self.bytes_at_once() // max(largest, 1), 1, 8192))
-
     def bytes_at_once(self) -> int:
         """The most that the storage lets one thread of a scan read in one call."""
         # Chunks must fit a small cache, or the threads would evict one another's ranges.
