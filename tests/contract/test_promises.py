@@ -52,3 +52,8 @@ def test_each_way_of_giving_a_code_is_seen(source):
 def test_a_computed_code_is_refused():
     with pytest.raises(AssertionError, match="as a literal"):
         codes_in("Late('message', f'bad_{noun}')")
+
+
+def test_the_manual_lists_every_error_code():
+    manual = (surface.PROMISED.parents[2] / "docs/http.md").read_text()
+    assert not {code for code in surface.promised(surface.errors) if f"`{code}`" not in manual}

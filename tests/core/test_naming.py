@@ -10,8 +10,10 @@ from known_layouts import DOUBTFUL, LAYOUTS, expand
 
 import shardserve
 import shardserve_client as ss
+from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.grouping import group_files
+from shardserve.settings import load_settings
 from support import Server, ids, run_here, write_file, write_shard
 
 
@@ -183,6 +185,14 @@ def test_count_goes_on_past_an_unreadable_subfolder(with_locked_folder):
     result = run_here("count", with_locked_folder)
     assert (result.returncode, result.stdout) == (1, "1\td.open\n")
     assert "Error: d.locked: Cannot list" in result.stderr
+
+
+def test_an_unreadable_subfolder_keeps_no_other_dataset_alive(with_locked_folder):
+    gone = write_shard(with_locked_folder / "gone" / "x.tfrecord", [{"id": 2}])
+    with Catalog(load_settings(paths=[str(with_locked_folder)])) as catalog:
+        catalog.wait()
+        gone.unlink()
+        assert "d.gone" in catalog.reload() and sorted(catalog.entries) == ["d.locked", "d.open"]
 
 
 def test_files_with_no_feature_in_common(tmp_path):

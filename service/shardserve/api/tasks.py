@@ -76,6 +76,8 @@ async def run(
             return result
         if listening.done():
             raise ClientDisconnect
+        if not polled.deadline:  # A result that waits for the next request must hold no memory.
+            polled.task.future.add_done_callback(lambda _: executor.release(polled.task))
         now = time.monotonic()
         polled.deadline = now + min(max(grace, 2 * (now - polled.began)), MAX_GRACE_SECONDS)
         raise Computing("The response is still being computed; ask again.")

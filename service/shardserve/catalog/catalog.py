@@ -115,11 +115,10 @@ class Catalog(BaseCatalog):
         super().__init__(settings, Cache(settings.cache_dir, settings.cache_size))
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
-        if not any(found.failure for found in discovery.datasets):
-            former = {name for found in discovery.datasets for name in found.formerly_in}
-            for name in settings.datasets:
-                if name not in former:
-                    self.entry(name)
+        former = {name for found in discovery.datasets for name in found.formerly_in}
+        for name in settings.datasets:
+            if name not in former and not _may_be_unlisted(name, discovery.datasets):
+                self.entry(name)
         self.on_indexed: Callable[[Entry], None] = lambda entry: None
         self.generation = ctypes.c_uint64()
         """The number of changes so far. A server with workers puts it in shared memory."""
@@ -169,10 +168,9 @@ class Catalog(BaseCatalog):
             if self._cancelled.is_set():
                 return []
             entries = {f.name: old[f.name] for f in found if f.name in old}
-            # What a silent store holds is not known to be gone.
-            if only_failed or any(f.failure for f in found):
-                served = {name: e for name, e in old.items() if e.status != "failed"}
-                entries = {**served, **entries}
+            for name, entry in old.items():
+                if entry.status != "failed" and (only_failed or _may_be_unlisted(name, found)):
+                    entries.setdefault(name, entry)
             for entry in fresh:
                 before = old.get(entry.name)
                 if before and before.status == "ready" and entry.status != "ready":
@@ -249,6 +247,15 @@ class Catalog(BaseCatalog):
             with self.changing():
                 entry.outcome = outcome
                 self.on_indexed(entry)
+
+
+def _may_be_unlisted(name: str, found: list[Found]) -> bool:
+    """Whether it may lie in an unreadable folder, or in a store that is down, and not be gone."""
+    return any(
+        dataset.failure.code != "unreadable" or f"{name}.".startswith(f"{dataset.name}.")
+        for dataset in found
+        if dataset.failure
+    )
 
 
 def _stale_families(old: dict[str, Entry], found: list[Found]) -> set[str]:

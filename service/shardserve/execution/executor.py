@@ -14,6 +14,7 @@ import atexit
 import os
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -218,13 +219,20 @@ class Executor:
             raise Cancelled
 
     def reserve(self, size: int) -> None:
-        """Add to the current task's bytes before allocating them, waiting for room if need be."""
+        """Add to the current task's bytes before allocating them, waiting for room if need be.
+
+        A negative size gives bytes back.
+        """
         if not (current := _this_thread.task) or (task := current.root).is_part:
             return
         with self._lock:
             if not task._mailbox:  # This is a part of a task that has ended.
                 raise Cancelled
             task.used += size
+            if size < 0 and task is self._over_budget:
+                self._charge(task, task.used)
+                self._admit_waiting()
+                self._dispatch()
             if task.used <= task._reserved or self._charge(task, task.used):
                 return
             task.used = max(task.used, 2 * task._reserved)  # So that restarts are few.
@@ -305,8 +313,8 @@ class Executor:
         except BaseException as caught:
             error = caught
         _this_thread.task = None
-        if isinstance(error, _Restart | Cancelled):
-            error.__traceback__ = None  # Its frames would keep what they had allocated.
+        if error:  # Its frames would keep what they had allocated.
+            traceback.clear_frames(error.__traceback__)
         is_restart = isinstance(error, _Restart) and not task.is_part
         with self._lock:
             self._running, task._mailbox = self._running - 1, None
@@ -374,22 +382,23 @@ class Executor:
 
     def _charge(self, task: Task[Any], size: int, is_allocated: bool = False) -> bool:
         """Set the task's reservation, if there is room."""
-        if task is not self._over_budget:
-            total = self._reserved - task._reserved + size
-            budget = self.settings.stream_memory // (1 if task.is_needed else 2)
-            if is_allocated or size <= task._reserved or total <= budget:
-                self._reserved = total
-            elif task.is_needed and not self._over_budget:
-                self._reserved, self._over_budget = total - size, task
-            else:
-                return False
+        is_over = task is self._over_budget
+        total = self._reserved - (0 if is_over else task._reserved) + size
+        if total <= self.settings.stream_memory // (1 if task.is_needed else 2) or not size:
+            self._reserved, self._over_budget = total, None if is_over else self._over_budget
+        elif is_over:
+            pass
+        elif is_allocated or size <= task._reserved:
+            self._reserved = total
+        elif task.is_needed and not self._over_budget:
+            self._reserved, self._over_budget = total - size, task
+        else:
+            return False
         task._reserved = size
         return True
 
     def _free(self, task: Task[Any]) -> None:
         self._charge(task, 0)
-        if task is self._over_budget:
-            self._over_budget = None
         self._admit_waiting()
         self._return_permit(task)
 

@@ -4,6 +4,7 @@ Each trip to a thread and to a socket has a fixed cost, so small batches are bui
 """
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -154,6 +155,7 @@ class Runs(Generic[T]):
                     break
                 executor.checkpoint()
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)
             run.error = error
         run.seconds = time.perf_counter() - began
         self._on_built(run)

@@ -18,6 +18,8 @@ WINDOW_BLOCKS = 256
 
 @dataclass(frozen=True)
 class Shuffle:
+    """The order of each epoch: global, by blocks, or none."""
+
     kind: bool | Literal["blocks"]
     seed: int = 0
     block_size: int = 1
