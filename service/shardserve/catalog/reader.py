@@ -21,6 +21,7 @@ from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_
 from shardserve.native import Status
 from shardserve.storage.cache import Cache
 from shardserve.storage.fetcher import Fetcher, Spans
+from shardserve.storage.preload import Preloader
 from shardserve_client.core.columns import Column
 from shardserve_client.core.source import describe_place
 from shardserve_client.core.wire import Piece
@@ -101,6 +102,9 @@ class Reader:
     def fetch_ahead(self, indices: NDArray[np.int64], is_awaited: bool) -> None:
         """The same for records that will be read soon. Numbers out of range are ignored."""
         self.fetcher.fetch_ahead(list(self._spans(indices)), is_awaited)
+
+    def preloader(self) -> Preloader:
+        return Preloader([shard.data for shard in self._shards], self._starts)
 
     def size_of(self, indices: NDArray[np.int64]) -> int:
         """The bytes of those records, framing included."""
@@ -248,7 +252,9 @@ class ColumnReader:
         )
 
     def _frame_bytes(self, rows: int) -> int:
-        return rows * (int(self._sizes.most_in_a_row) + _ROW_BYTES) + 512 * len(self._requests) + 512
+        return (
+            rows * (int(self._sizes.most_in_a_row) + _ROW_BYTES) + 512 * len(self._requests) + 512
+        )
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | Fault:
         assert self._reader.handle is not None

@@ -3,8 +3,9 @@
 Objects that fit the cache need none of this: they are fetched when first missed, and stay. Of those
 that do not, a window is fetched at once, and the next while that is read.
 
-On a disk, the block shuffle takes a record or two from each of many runs, which would cost a
-request for each page. So a window's runs are asked for whole, while the process is using the disk.
+On a disk, nothing is done until the process has had to read from it. The block shuffle then asks
+for each window's runs whole, rather than a page at a time. Other orders ask for the window after
+theirs, but a global shuffle of small records has no runs, so its shards are preloaded if they fit.
 """
 
 import contextlib
@@ -14,13 +15,15 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from shardserve.storage.fetcher import PAGE_BYTES, Fetcher
+from shardserve.settings import memory_limit
+from shardserve.storage.fetcher import PAGE_BYTES, WORTH_A_REQUEST_BYTES, Fetcher
+from shardserve.storage.preload import EXTENT_BYTES, Preloader
 from shardserve.storage.threads import in_background
 from shardserve_client.errors import RequestError, ShardserveError
 
@@ -34,11 +37,15 @@ _ROOM_FOR_ONE = 1.5
 _ROOM_FOR_TWO = 3
 """In windows. The margins are for readers that lag, and for what is left of earlier windows."""
 _UNSHUFFLED_BYTES = 32 << 20
-_WORTH_A_REQUEST_BYTES = 32 << 10
 _REMEMBERED_WINDOWS = 64
 _MAX_WINDOW_BYTES = 256 << 20
 """On a disk. Larger records can be read one by one, and memory might not hold them."""
 _MAX_WINDOW_RECORDS = 1 << 20
+_READ_AHEAD_BYTES = 16 << 20
+_SHORT_READ_BYTES = 4 << 20
+"""Nothing is read ahead for a stream until it has needed so much from the disk."""
+_MIN_PRELOADED_BYTES = 8 * EXTENT_BYTES
+_MEMORY_FOR_SHARDS = memory_limit() // 2
 
 _windows: WeakKeyDictionary[Fetcher, dict[Hashable, Future[int]]] = WeakKeyDictionary()
 """Shared by all ranks. A result is the time at which the window's fetch began."""
@@ -52,6 +59,11 @@ class Prefetcher:
         self._view, self._shuffle = view, shuffle
         self._span = 0
         """The positions in a window, or zero if nothing is fetched ahead."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `fetch` would do nothing. It can turn false again, so ask before each run."""
+        return not self._span
 
     def fetch(self, cursors: Numbers) -> None:
         """Bring near the records at these cursors, which are rows of an epoch and a position."""
@@ -79,31 +91,95 @@ def prefetcher_of(view: Epochs, shuffle: Shuffle) -> Prefetcher:
     """The fetch step that suits the view's storage. An order that would thrash is refused."""
     if any(snapshot.reader.fetcher.size for snapshot in view.table.snapshots):
         return _StoreWindows(view, shuffle)
-    return _DiskWindows(view, shuffle)
+    table = view.table
+    size = sum(snapshot.reader.size for snapshot in table.snapshots)
+    record = size / max(table.records, 1)
+    if not view.count:
+        return Prefetcher(view, shuffle)
+    if shuffle.kind == "blocks":
+        span = window_span(view.count, shuffle.block_size)
+        if span <= _MAX_WINDOW_RECORDS and span * record <= _MAX_WINDOW_BYTES:
+            return _DiskWindows(view, shuffle, record, span)
+    if record >= WORTH_A_REQUEST_BYTES or not shuffle.kind:
+        if span := int(_READ_AHEAD_BYTES / (record + 64)):
+            return _DiskWindows(view, shuffle, record, span, is_ahead=True)
+    elif size <= _MEMORY_FOR_SHARDS and view.count * (record + PAGE_BYTES) >= _MIN_PRELOADED_BYTES:
+        return _DiskExtents(view, shuffle, record)
+    return Prefetcher(view, shuffle)
 
 
-class _DiskWindows(Prefetcher):
-    """The fetch step for local files. Threads may race, which at worst asks for a window twice."""
+class _DiskPrefetcher(Prefetcher):
+    """The fetch step for local files. Threads may race, which at worst asks for something twice."""
 
-    def __init__(self, view: Epochs, shuffle: Shuffle) -> None:
+    def __init__(self, view: Epochs, shuffle: Shuffle, record: float) -> None:
         super().__init__(view, shuffle)
+        self._record, self._rows = record, 0
+        self._activity = _disk_activity()
+
+    @property
+    def is_idle(self) -> bool:
+        return _disk_activity() == self._activity
+
+    @property
+    def _is_short(self) -> bool:
+        return self._rows * (self._record + PAGE_BYTES) < _SHORT_READ_BYTES
+
+
+class _DiskWindows(_DiskPrefetcher):
+    """Asks the disk for the window that is being read, or with `is_ahead`, for the next."""
+
+    def __init__(
+        self, view: Epochs, shuffle: Shuffle, record: float, span: int, is_ahead: bool = False
+    ) -> None:
+        super().__init__(view, shuffle, record)
+        self._span, self._is_ahead = span, is_ahead
         self._requested: deque[tuple[int, int]] = deque(maxlen=4)
-        if shuffle.kind == "blocks" and view.count:
-            span, table = window_span(view.count, shuffle.block_size), view.table
-            record = sum(snapshot.reader.size for snapshot in table.snapshots) / table.records
-            if span <= _MAX_WINDOW_RECORDS and span * record <= _MAX_WINDOW_BYTES:
-                self._span, self._activity = span, _disk_activity()
+        self._rows_before = 0
 
     def fetch(self, cursors: Numbers) -> None:
-        if self._span and _disk_activity() != self._activity:
+        if not self.is_idle:
+            self._rows += len(cursors)
             super().fetch(cursors)
 
     def _fetch_positions(self, epoch: int, least: int, greatest: int) -> None:
-        if (window := (epoch, greatest // self._span)) not in self._requested:
+        if self._is_ahead and self._is_short:
+            self._activity = _disk_activity()
+        elif (window := (epoch, greatest // self._span)) not in self._requested:
             # Noted first, so that a window that needs the disk has the next one requested.
             self._activity = _disk_activity()
             self._requested.append(window)
-            self._fetch_window(*window, is_awaited=False)
+            rows, self._rows_before = self._rows - self._rows_before, self._rows
+            if not self._is_ahead:
+                self._fetch_window(*window, is_awaited=False)
+            # One rank of many would read the others' records, perhaps on another machine.
+            elif 2 * rows >= self._span:
+                in_background("window", partial(self._fetch_window, epoch, window[1] + 1, False))
+
+
+class _DiskExtents(_DiskPrefetcher):
+    """Preloads the parts of shards that a shuffle keeps coming back to."""
+
+    @cached_property
+    def _preloaders(self) -> list[Preloader]:
+        snapshots = self._view.table.snapshots
+        shared = {snapshot: snapshot.reader.preloader() for snapshot in set(snapshots)}
+        return [shared[snapshot] for snapshot in snapshots]
+
+    @property
+    def is_idle(self) -> bool:
+        return super().is_idle and (self._is_short or all(p.is_idle for p in self._preloaders))
+
+    def fetch(self, cursors: Numbers) -> None:
+        if self.is_idle or not len(cursors):
+            return
+        self._activity = _disk_activity()
+        self._rows += len(cursors)
+        if not self._is_short:
+            epoch = int(cursors[0, 0])
+            records = self._view.records(cursors[cursors[:, 0] == epoch, 1], epoch, self._shuffle)
+            for snapshot, loader in zip(self._view.table.snapshots, self._preloaders, strict=True):
+                loader.note(records)
+                records = records - snapshot.records
 
 
 class _StoreWindows(Prefetcher):
@@ -148,7 +224,7 @@ class _StoreWindows(Prefetcher):
         window = span * record + -(-span // shuffle.block_size) * PAGE_BYTES
         if (needed := window * _ROOM_FOR_ONE) <= room:
             return span, window * _ROOM_FOR_TWO <= room
-        if record >= _WORTH_A_REQUEST_BYTES:  # Then a part of a window can be fetched alone.
+        if record >= WORTH_A_REQUEST_BYTES:  # Then a part of a window can be fetched alone.
             return max(1, int(room / 4 / record)), True
         fitting = int((room / _ROOM_FOR_ONE / WINDOW_BLOCKS - PAGE_BYTES) / record)
         smaller = f"Use block_size={fitting} or less, or raise" if fitting > 0 else "Raise"

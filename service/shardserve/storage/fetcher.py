@@ -22,6 +22,9 @@ from .threads import run_all
 PAGE_BYTES = 4096
 """Holes come in whole pages, so ranges do too."""
 
+WORTH_A_REQUEST_BYTES = 32 << 10
+"""A record of this size is read as fast alone as with its neighbours."""
+
 _BRIDGED_BYTES = 16 << 10
 _LOCKS = 512
 _BRIDGED_RECORDS = 3
@@ -174,9 +177,12 @@ def _runs(
 
 def _advise(data: ShardData, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:
     """Have the disk start on the runs among these records. Faults are left to the reading."""
-    gap = int(_BRIDGED_RECORDS * (stops - starts).mean())
+    record = (stops - starts).mean()
+    gap, least = int(_BRIDGED_RECORDS * record), _MIN_RUN
+    if record >= WORTH_A_REQUEST_BYTES:
+        gap, least = 0, 1
     with contextlib.suppress(OSError, AttributeError), data.path.open("rb", buffering=0) as file:
-        for start, stop in _runs(starts, stops, gap, _MIN_RUN):
+        for start, stop in _runs(starts, stops, gap, least):
             for at in range(start, stop, _ADVICE_BYTES):
                 size = min(_ADVICE_BYTES, stop - at)
                 os.posix_fadvise(file.fileno(), at, size, os.POSIX_FADV_WILLNEED)
