@@ -132,6 +132,7 @@ class Settings(BaseSettings):
     on_damage: Literal["fail", "skip"] = "fail"
     threads: int = Field(default_factory=available_cores, ge=1, le=1024)
     workers: int = Field(1, ge=1, le=1024)
+    """Unless it is given, `shardserve serve` chooses it: see api/sizing.py."""
     stream_memory: ByteSize = Field(
         default_factory=lambda: ByteSize(min(1 << 30, memory_limit() // 8))
     )

@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import ssl
+import tempfile
 from functools import partial
 
 import uvicorn
@@ -19,7 +20,9 @@ from shardserve_client.errors import RequestError
 from . import metrics
 from .app import create_app
 from .auth import is_loopback
+from .balancing import BalancedProtocol, LoopFactory
 from .protocol import Protocol
+from .sizing import worker_settings
 from .workers import Supervisor, WorkerApp
 
 
@@ -78,13 +81,17 @@ class Server(uvicorn.Server):
 
 def run(catalog: Catalog, listener: socket.socket) -> None:
     """Serve until a signal says to stop."""
-    settings = catalog.settings
+    settings = worker_settings(catalog.settings)
     _allow_descriptors()
     if settings.workers == 1:
         Server(create_app(catalog), settings).run([listener])
         return
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:  # Workers share temporary files, even in a read-only container.
+        tempfile.tempdir = str(settings.cache_dir)
     # First, as it takes over every signal, and reloading needs SIGHUP back.
-    supervisor = Supervisor(_config(WorkerApp(catalog), settings), sockets=[listener])
+    supervisor = Supervisor(_config(WorkerApp(catalog, settings), settings), sockets=[listener])
     with maintained(catalog), metrics.shared_by_workers():
         supervisor.run()
 
@@ -97,13 +104,16 @@ def _allow_descriptors() -> None:
 
 
 def _config(app: FastAPI | WorkerApp, settings: Settings) -> uvicorn.Config:
+    is_worker = isinstance(app, WorkerApp)
+    protocol = BalancedProtocol if is_worker else Protocol
     return uvicorn.Config(
         app,  # type: ignore[arg-type]
-        factory=not isinstance(app, FastAPI),
+        factory=is_worker,
+        loop=LoopFactory(settings.workers) if is_worker else "auto",  # type: ignore[arg-type]
         workers=settings.workers,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
-        http=partial(Protocol, stall_seconds=settings.stall_seconds),  # type: ignore[arg-type]
+        http=partial(protocol, stall_seconds=settings.stall_seconds),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,

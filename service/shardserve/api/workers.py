@@ -33,8 +33,8 @@ class WorkerApp:
     uvicorn pickles it for each worker that it starts, and each copy gets a pipe of its own.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._settings = catalog, settings
         catalog.generation = RawValue(ctypes.c_uint64)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ class WorkerApp:
             serve_follower(catalog, ours)
 
         threading.Thread(target=serve, name="shardserve-worker", daemon=True).start()
-        return partial, (_create_app, catalog.settings, catalog.generation, theirs)
+        return partial, (_create_app, self._settings, catalog.generation, theirs)
 
 
 class Supervisor(Multiprocess):

@@ -1,6 +1,7 @@
 """The entries of a catalog, and indexing the shards of many of them at once."""
 
 import logging
+import resource
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -23,8 +24,8 @@ from .snapshot import Snapshot, take_snapshot
 Status = Literal["indexing", "ready", "damaged", "failed"]
 
 _TRANSIENT = {"store_unavailable", "cache_error", "cache_full", "unreadable", "changed"}
-_MAX_THREADS = 16
-"""Each holds a few descriptors, of which a process may have as few as 256."""
+_DESCRIPTORS_A_THREAD = 16
+"""Each thread holds a few, of which a process may have as few as 256."""
 
 logger = logging.getLogger("shardserve")
 
@@ -101,7 +102,8 @@ def index_entries(
     families: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         families[entry.found.family].append(entry)
-    threads = min(settings.threads, _MAX_THREADS)
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    threads = min(settings.threads, max(16, descriptors // _DESCRIPTORS_A_THREAD))
     with ThreadPoolExecutor(threads, "shardserve-index") as pool:
         futures = (f for family in families.values() for entry in family for f in submit(entry))
         results = _run_ahead(futures, 8 * threads)

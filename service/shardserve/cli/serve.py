@@ -27,9 +27,11 @@ def serve(
     cache_size: options.CacheSize = None,
     on_damage: options.OnDamage = None,
     threads: options.Threads = None,
-    workers: Annotated[int | None, Option(metavar="N", help="Server processes [1].")] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Server processes [one for each 6 cores].")
+    ] = None,
     stream_memory: Annotated[
-        str | None, Option(metavar="BYTES", help="For batches built ahead, in all [up to 1GiB].")
+        str | None, Option(metavar="BYTES", help="For batches built ahead [an eighth of memory].")
     ] = None,
     batch_memory: Annotated[
         str | None,
@@ -43,7 +45,7 @@ def serve(
         float | None, Option(metavar="N", help="Drop a reader that pauses for so long [60].")
     ] = None,
     max_streams: Annotated[
-        int | None, Option(metavar="N", help="Open streams, in each worker [2048].")
+        int | None, Option(metavar="N", help="Open streams [2048 in each worker].")
     ] = None,
     reload_seconds: Annotated[
         float | None,

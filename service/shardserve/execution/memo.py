@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from .executor import Task, executor
 
 _ENTRY_BYTES = 1 << 12
+_LEAST_SHARE_BYTES = 32 << 20
 
 
 class Sized(Protocol):
@@ -30,7 +31,7 @@ class _Flight(NamedTuple):
 
 
 class Memo(Generic[T]):
-    """An LRU cache of `max_bytes`, which always keeps its newest result.
+    """An LRU cache of `max_bytes`, divided among workers, which always keeps its newest result.
 
     The first to ask computes the result, and goes on for as long as anybody waits for it.
     """
@@ -93,5 +94,6 @@ class Memo(Generic[T]):
     def _keep(self, key: Hashable, result: T) -> None:
         self._done[key] = result
         self._bytes += result.nbytes + _ENTRY_BYTES
-        while self._bytes > self._max_bytes and len(self._done) > 1:
+        share = max(self._max_bytes // executor.settings.workers, _LEAST_SHARE_BYTES)
+        while self._bytes > min(self._max_bytes, share) and len(self._done) > 1:
             self._bytes -= self._done.popitem(last=False)[1].nbytes + _ENTRY_BYTES
