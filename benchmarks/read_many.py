@@ -11,14 +11,15 @@ from urllib.parse import urlsplit
 
 import shardserve_client as ss
 from read_shardserve import WORKLOADS
+from shardserve_client.stream import plan_of, replan
 
 WARM_UP_SECONDS = 3
 PREFETCH_BYTES = 4 << 20
 
 
-def post_plan(url: str, plan: object) -> socket.socket:
+def post_plan(url: str, stream: ss.Stream) -> socket.socket:
     """A bare connection, on which the answer is about to come."""
-    address, body = urlsplit(url), json.dumps(plan)
+    address, body = urlsplit(url), plan_of(stream).encode().decode()
     head = (
         f"Host: {address.netloc}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     )
@@ -29,12 +30,13 @@ def post_plan(url: str, plan: object) -> socket.socket:
 
 def by_sockets(url: str, streams: list[ss.Stream], counts: list[float]) -> Callable[[float], None]:
     """Posts the client's own plans, and throws the answers away: the cheapest reader there is."""
-    plans = [dict(stream._plan) for stream in streams]
-    streams[0]._plan["steps"] = 20
+    whole = plan_of(streams[0])
+    replan(streams[0], steps=20)
     per_byte = sum(len(batch.indices) for batch in streams[0]) / streams[0].stats.bytes
+    replan(streams[0], whole.start, steps=whole.steps)
     ready, scratch = selectors.DefaultSelector(), bytearray(1 << 20)
-    for number, plan in enumerate(plans):
-        ready.register(post_plan(url, plan), selectors.EVENT_READ, number)
+    for number, stream in enumerate(streams):
+        ready.register(post_plan(url, stream), selectors.EVENT_READ, number)
 
     def read_for(seconds: float) -> None:
         end = time.monotonic() + seconds

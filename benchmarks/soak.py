@@ -73,12 +73,12 @@ class Reader:
             list(islice(stream, self._dice.randint(1, 5)))
 
     def _reset(self, dataset: ss.Dataset) -> None:
-        with post_plan(self._url, self._endless(dataset)._plan) as connection:
+        with post_plan(self._url, self._endless(dataset)) as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.recv(self._dice.choice([0, 1, 1 << 20]), socket.MSG_WAITALL)
 
     def _leave_unread(self, dataset: ss.Dataset) -> None:
-        self._unread.append(post_plan(self._url, self._endless(dataset)._plan))
+        self._unread.append(post_plan(self._url, self._endless(dataset)))
         if len(self._unread) > UNREAD_CONNECTIONS:
             self._unread.popleft().close()
 
