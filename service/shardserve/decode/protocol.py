@@ -39,6 +39,8 @@ class Decoded(NamedTuple):
     """Each item's frames or samples, before padding."""
     transforms: Array | None = None
     """For images, the fields of each row's `Transform`."""
+    starts: list[int] | None = None
+    """The frame or sample at which each item begins, if the spec leaves that open."""
 
     def framing_bytes(self) -> int:
         """The size of the copy that `to_columns` makes."""
@@ -52,6 +54,7 @@ class Decoded(NamedTuple):
         notes: dict[str, Any] = {"faults": sorted(self.faults.items())}
         notes |= {"dtype": self.dtype} if self.dtype else {}
         notes |= {} if self.lengths is None else {"lengths": self.lengths}
+        notes |= {} if self.starts is None else {"starts": self.starts}
         values: Any = self.items
         if (items := self._separate_items()) is not None:
             notes |= {} if items is self.items else {"whole": True}

@@ -152,7 +152,7 @@ class Job:
             return [], 0
         first = plan.rank * plan.batch_size
         positions = np.add.outer(starts, np.arange(first, first + plan.batch_size))
-        for row in () if not self._prefetcher._span else positions:
+        for row in () if self._prefetcher.is_idle else positions:
             self._prefetcher.fetch(np.stack([np.full_like(row, epoch), row], 1))
         records = self._view.records(positions.ravel(), epoch, self._shuffle)
         pieces, count = read.read_frames(

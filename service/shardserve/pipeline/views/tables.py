@@ -61,9 +61,7 @@ class StoredTable(Table):
         self.schema, self.preset, self.snapshots = snapshot.schema, snapshot.preset, [snapshot]
         if snapshot not in _keys:
             # Sibling splits and sidecars shape the schema, and with it what an expression means.
-            _keys[snapshot] = (
-                f"{snapshot.fingerprint} {hash(tuple(map(repr, self.schema.values())))}"
-            )
+            _keys[snapshot] = key_of(snapshot.fingerprint, list(self.schema.values()))
         moved = [
             (name, label, number)
             for name, classes in self.classes.items()
