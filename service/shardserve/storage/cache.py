@@ -113,7 +113,7 @@ class Cache:
         self.blocks = BlockCache(folder)
         self.outage_seconds = 60.0
         """How long a read waits for a store that is down."""
-        self._budget = budget
+        self.budget = budget
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
         self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
         self._used: int | None = None
@@ -197,11 +197,11 @@ class Cache:
             if self._shortfall(self._used + size, size) > 0:
                 self._evict(size)
             with self.writing():  # Fetched ranges give way, as they can be fetched again.
-                if (left := self._budget - self._used - size) >= 0:
-                    self.blocks.shrink(min(left, self.blocks.totals()[0] + self._free() - size))
+                if (left := self.budget - self._used - size) >= 0:
+                    self.blocks.shrink(min(left, self.blocks.totals()[0] + self.free() - size))
             if (short := self._shortfall(self._used + size, size)) > 0:
-                over = self._used + size > self._budget
-                limit = f"its budget of {self._budget:,} bytes" if over else "the disk's free space"
+                over = self._used + size > self.budget
+                limit = f"its budget of {self.budget:,} bytes" if over else "the disk's free space"
                 raise CacheError(
                     f"{purpose} needs at least {held + size:,} bytes in the cache at "
                     f"{self.folder}, which would exceed {limit} by {short:,}; "
@@ -225,7 +225,7 @@ class Cache:
 
     def describe_room(self) -> str:
         room = self.room()
-        is_disk = room < self._budget - self._inflated_bytes()
+        is_disk = room < self.budget - self._inflated_bytes()
         cause = "the disk's free space" if is_disk else "--cache-size"
         return f"{cause} leaves {room:,} at {self.folder}"
 
@@ -242,9 +242,10 @@ class Cache:
             return self.blocks.add(sparse, start, data, self._limit, evicts)
 
     def _limit(self, held: int) -> int:
-        return min(self._budget - self._inflated_bytes(), held + self._free())
+        return min(self.budget - self._inflated_bytes(), held + self.free())
 
-    def _free(self) -> int:
+    def free(self) -> int:
+        """The bytes that the disk can spare."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return shutil.disk_usage(self.folder).free - _FREE_DISK_MARGIN
 
@@ -254,7 +255,7 @@ class Cache:
         return self._used
 
     def _shortfall(self, total: int, size: int) -> int:
-        return max(total - self._budget, size - self._free())
+        return max(total - self.budget, size - self.free())
 
     def _copies(self) -> dict[Path, os.stat_result]:
         """Of any format version, so that those an upgrade leaves behind can be evicted."""

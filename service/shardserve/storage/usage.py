@@ -15,9 +15,9 @@ from .block_cache import SPARSE_SUFFIX
 from .cache import Cache, folder_name
 from .leases import leased_shards
 
-PARTS = ("indexes", "inflated", "objects", "converted", "statistics", "demo")
+PARTS = ("indexes", "inflated", "objects", "converted", "statistics", "filters", "demo")
 
-_OURS = re.compile(r"(shards|objects|converted|statistics|demo)-v\d+")
+_OURS = re.compile(r"(shards|objects|converted|statistics|filters|demo)-v\d+")
 
 
 @dataclass

@@ -22,7 +22,8 @@ from .feature_column import FeatureColumn, is_single, layout_of
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where, key_of
 from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate
-from .selection import Everything, Filtered, Numbers, Scrambled, Selection, Sliced
+from .selection import Everything, Numbers, Scrambled, Selection, Sliced
+from .stored_filter import filtered
 from .tables import RenamedTable, Table
 
 T = TypeVar("T")
@@ -98,10 +99,13 @@ class Subset:
                 f"This part of a mix has {self.count:,} records, too many to choose among. "
                 "Filter, sample or split the mix before slicing it."
             )
+        masks = partial(self._masks, op, last)
+        return filtered(self.table, self.selection, key_of(self.key, op.key), masks)
+
+    def _masks(self, op: Where | Sample | Split, last: _Predicates) -> Iterator[Mask]:
         if isinstance(op, Sample):
-            return Filtered(self.selection, self._sample(op, last))
-        masks = self._matches(op.expression, last) if isinstance(op, Where) else self._groups(op)
-        return Filtered(self.selection, masks)
+            return self._sample(op, last)
+        return self._matches(op.expression, last) if isinstance(op, Where) else self._groups(op)
 
     def _slice(self, op: Slice) -> Selection:
         if op.step == 0:
