@@ -69,6 +69,7 @@ def test_pruning_spares_the_recent_the_served_and_what_is_not_ours(folder, tmp_p
     served = write_file(tmp_path / "served.csv", b"id\n1\n2\n")
     assert run_cli("stats", folder, *flag).returncode == 0
     write_shard(cache.folder / "demo-v1" / "shapes" / "0.tfrecord", numbered(1))
+    write_file(cache.folder / "filters-v1" / "0123", bytes(24))
     assert cache.keep(cache.blocks.folder / "a-b.mirror", 1 << 30, b"x" * 8192, evicts=True)
     with Server(served, *flag) as server:
         wait_until(lambda: usage.measure(cache)["converted"].in_use)
