@@ -17,7 +17,8 @@ class Client:
     `url`, `token` and `ca` default to SHARDSERVE_URL, in which commas separate replicas,
     SHARDSERVE_TOKEN and SHARDSERVE_CA. `ca` is a file of the authorities to trust for https.
     A request that meets `timeout` seconds of silence, or any other transient fault, is tried
-    again until `retry_seconds` have gone by without progress.
+    again until `retry_seconds` have gone by without progress. Batches are compressed while that
+    helps, on a slow link; `compress` forces it on or off.
     """
 
     def __init__(
@@ -28,7 +29,10 @@ class Client:
         timeout: float = 60.0,
         retry_seconds: float = 30.0,
         ca: str | os.PathLike[str] | None = None,
+        compress: bool | None = None,
     ) -> None:
+        if compress not in (None, True, False):
+            raise RequestError(f"compress must be True, False or None, not {compress!r:.80}.")
         if url is None:
             url = os.environ.get("SHARDSERVE_URL", "").replace(",", " ").split()
         if token is None:
@@ -39,7 +43,7 @@ class Client:
         ca = ca or os.environ.get("SHARDSERVE_CA")
         trusted = str(Path(ca).absolute()) if ca else None
         distinct = dict.fromkeys(str(u).rstrip("/") for u in urls)
-        endpoints = [Endpoint(u, token, timeout, trusted) for u in distinct]
+        endpoints = [Endpoint(u, token, timeout, trusted, compress) for u in distinct]
         self._source = RemoteSource(endpoints, retry_seconds)
 
     def __enter__(self) -> Self:

@@ -46,6 +46,7 @@ class Prefetcher:
         self._ready: deque[tuple[Any, ResumePoint, int, int]] = deque()
         self._finished = self._closed = False
         self._error: BaseException | None = None
+        self._asked_at = self._taken_at = self._mapping_seconds = 0.0
         self._changed = threading.Condition()
         self._thread = threading.Thread(
             target=self._run, args=(build,), name="shardserve-prefetch", daemon=True
@@ -54,19 +55,24 @@ class Prefetcher:
 
     def wait(self, timeout: float) -> bool:
         """Whether `take` can now return at once."""
+        self._asked_at = self._asked_at or perf_counter()
         with self._changed:
             if not self._changed.wait_for(lambda: bool(self._ready) or self._finished, timeout):
                 return False
             if not (self._mapper and self._ready):
                 return True
             future = self._ready[0][0]
-        return bool(futures.wait([future], timeout).done)
+        began = perf_counter()
+        is_done = bool(futures.wait([future], timeout).done)
+        self._mapping_seconds += perf_counter() - began
+        return is_done
 
     def take(self) -> tuple[Batch, ResumePoint, int] | None:
         """The next batch, the point after it and its count of errors; or None at the end.
 
         An error comes after the batches before it.
         """
+        self._asked_at = self._asked_at or perf_counter()
         with self._changed:
             while not self._ready:
                 if self._error:
@@ -77,12 +83,19 @@ class Prefetcher:
             batch, point, errors, size = self._ready.popleft()
             self._room += size
             self._changed.notify_all()
+        began = perf_counter()
         try:
-            return batch.result() if self._mapper else batch, point, errors
+            batch = batch.result() if self._mapper else batch
         except futures.CancelledError:
             if self._closed:
                 return None
             raise
+        now = perf_counter()
+        if self._taken_at:  # The wait for the first batch says nothing of the pace.
+            mapping = self._mapping_seconds + now - began if self._mapper else 0
+            self._meter.add_turn(now - self._taken_at, now - self._asked_at, mapping)
+        self._taken_at, self._asked_at, self._mapping_seconds = now, 0, 0
+        return batch, point, errors
 
     def close(self) -> None:
         if self.pid != os.getpid():

@@ -143,7 +143,8 @@ def test_stats_count_batches_bytes_and_retries(training_server, count):
         assert len(list(stream)) == stream.stats.batches == 189
         assert stream.stats.retries == count
         assert 0.9 < stream.stats.bytes / sum(replica.bytes for replica in replicas) < 1
-        assert all(value > 0 for value in vars(stream.stats).values())
+        *totals, limit, advice = vars(stream.stats).values()
+        assert all(value > 0 for value in totals) and limit and advice
 
 
 @pytest.mark.slow

@@ -11,12 +11,12 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import httpx
 
-from ..core import checksum, wire
+from ..core import checksum, compressed, wire
 from ..errors import RequestError, ShardserveError, UnavailableError, from_problem
 from .transport import DirectTransport, body_reader
 
@@ -24,6 +24,7 @@ _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
 _BUSY = (408, 429, 502, 503, 504)
 _UNVERIFIED_TRIES = 3
+_ACCEPT_COMPRESSED = f"{compressed.MEDIA_TYPE}, {wire.MEDIA_TYPE};q=0.5"
 # Behind a proxy each stream takes a connection. The server closes an idle one after 5 seconds.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4)
 
@@ -34,10 +35,22 @@ class BusyError(UnavailableError):
     retry_after = 0.0
 
 
+class FrameBody(NamedTuple):
+    """The body of a stream's response, and what its headers say."""
+
+    readinto: Callable[[memoryview], int]
+    is_compressed: bool
+    workers: int
+
+
 class Endpoint:
     """One server's URL and credentials, with this process's pools of connections to it."""
 
-    def __init__(self, url: str, token: str | None, timeout: float, ca: str | None) -> None:
+    compress: bool | None = None  # For those pickled by a release without it.
+
+    def __init__(
+        self, url: str, token: str | None, timeout: float, ca: str | None, compress: bool | None
+    ) -> None:
         try:
             parts = httpx.URL(url)
         except httpx.InvalidURL:
@@ -49,6 +62,7 @@ class Endpoint:
         if ca:
             _tls_context(ca)
         self.url, self._token, self._timeout, self._ca = url, token, timeout, ca
+        self.compress = compress
         self._pools: dict[tuple[int, bool], httpx.Client] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,13 +89,13 @@ class Endpoint:
 
     @contextlib.contextmanager
     def stream(
-        self, body: bytes, connected: Callable[[socket.socket], None]
-    ) -> Iterator[Callable[[memoryview], int]]:
-        """Post a plan, and give the response's `readinto`."""
+        self, body: bytes, connected: Callable[[socket.socket], None], compress: bool
+    ) -> Iterator[FrameBody]:
+        """Post a plan, and give the response's body. An older server sends it plain in any case."""
         pool, path = self._pool(direct=not _is_proxied(self.url)), "v1/batches"
         headers = {
             "Content-Type": "application/json",
-            "Accept": wire.MEDIA_TYPE,
+            "Accept": _ACCEPT_COMPRESSED if compress else wire.MEDIA_TYPE,
             "Accept-Encoding": "identity",
         }
         request = pool.build_request(
@@ -92,7 +106,10 @@ class Endpoint:
                 raise self._unexpected(response)
             if proxied := response.extensions.get("network_stream"):
                 connected(proxied.get_extra_info("socket"))
-            yield body_reader(response)
+            is_compressed = response.headers["Content-Type"] == compressed.MEDIA_TYPE
+            workers = response.headers.get("Shardserve-Workers", "")
+            count = int(workers) if re.fullmatch("[0-9]{1,4}", workers) else 1
+            yield FrameBody(body_reader(response), is_compressed, count)
 
     def close(self) -> None:
         for key in [key for key in self._pools if key[0] == os.getpid()]:
@@ -102,7 +119,7 @@ class Endpoint:
         """A successful response. One without a checksum may come of a corrupted header, so it is
         requested again; but proxies and older servers send none, so in the end it is accepted.
         """
-        wants_frames = request.headers["Accept"] == wire.MEDIA_TYPE
+        wants_frames = wire.MEDIA_TYPE in request.headers["Accept"]
         for _ in range(_UNVERIFIED_TRIES):
             with self._verifying():
                 response = pool.send(request, stream=True)
@@ -176,7 +193,8 @@ class Endpoint:
 
 
 def _has_frames(response: httpx.Response) -> bool:
-    return response.is_success and response.headers.get("Content-Type") == wire.MEDIA_TYPE
+    kind = response.headers.get("Content-Type")
+    return response.is_success and kind in (wire.MEDIA_TYPE, compressed.MEDIA_TYPE)
 
 
 def _is_verified(path: str, response: httpx.Response) -> bool:

@@ -1,31 +1,27 @@
-"""The resuming reader: one plan's frames, in order, over any number of connections.
+"""The resuming reader: one plan's frames, in order, from any number of replicas.
 
-The steps are cut into runs, and each connection asks for the next run that nobody is reading. A
+The steps are cut into runs, and each replica asks for the next run that nobody is reading. A
 run whose request fails is asked for again, from the exact step. An overdue run is hedged with a
 second request, and the first to finish wins: that needs no judgement of what is slow, and cannot
 starve a stream whose servers are all slow. The loser backs off, for longer each time.
 
-A lone connection takes all the steps as one run, on the caller's thread. Several have a thread
-each, and nothing here needs their URLs to differ.
+A lone replica takes all the steps as one run, on the caller's thread. Several have a thread
+each.
 """
 
-import contextlib
-import json
 import math
-import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..core import views, wire
+from ..core import wire
 from ..core.columns import reuse_freed_memory
 from ..core.plan import Plan, ResumePoint
-from ..errors import MismatchError, ShardserveError, from_problem
 from ..stats import ReceivedFrame
-from .endpoint import BusyError, Endpoint
-from .negotiation import send_pinned
+from .channel import Channel
+from .endpoint import Endpoint
 from .retry import FAULTS, Retrier, is_about_the_server
 
 _RUN_BYTES = 16 << 20
@@ -43,81 +39,33 @@ class _Run:
     next: int
     stop: float
     frames: deque[ReceivedFrame] = field(default_factory=deque)
-    connections: list["_Connection"] = field(default_factory=list)
+    replicas: list["_Replica"] = field(default_factory=list)
     is_done: bool = False
     error: Exception | None = None
 
 
 @dataclass(eq=False)
-class _Connection:
-    """A maker of one request at a time to a server, with a record of how those have gone."""
+class _Replica:
+    """A channel to a server, with a record of how its runs have gone."""
 
-    endpoint: Endpoint
-    takes_pins: bool
+    channel: Channel
     is_busy: bool = False
-    is_aborted: bool = False
-    sock: socket.socket | None = None
     claimed_at: float = 0
     retry_at: float = 0
     backoff_until: float = 0
     losses: int = 0
     step_seconds: float | None = None
 
-    def frames(self, plan: Plan) -> Iterator[ReceivedFrame]:
-        """The frames of one request, each checked to be the one that was asked for."""
-        if plan.is_empty or self.is_aborted:
-            return
-        after = f"{plan.start.epoch}:{plan.start.position}"
-        fingerprint = views.fingerprint(plan.view.document)
-        began = time.perf_counter()
-
-        def post(body: bytes) -> tuple[str, Callable[[memoryview], int]]:
-            response = self.endpoint.stream(body, self._connected)
-            return wire.plan_id(body), stack.enter_context(response)
-
-        with contextlib.ExitStack() as stack:
-            plan_id, readinto = send_pinned(self.endpoint, plan, self.takes_pins, post)
-            while True:
-                frame = _receive(readinto, began)
-                get = frame.metadata.get
-                if (version := get("version")) != wire.VERSION:
-                    raise ShardserveError(f"This client cannot read version {version} frames.")
-                if get("plan") != plan_id or get("after") != after:
-                    raise wire.FrameError("a frame belongs to another request, or is out of turn")
-                if get("fingerprint") != fingerprint:
-                    raise MismatchError("The server sent a frame of other data.")
-                if get("kind") == "end":
-                    return
-                if get("kind") == "error":
-                    error = from_problem(json.loads(frame.metadata["error"]))
-                    is_busy = error.status == BusyError.status
-                    raise BusyError(str(error), error.code) if is_busy else error
-                after = f"{get('next_epoch')}:{get('next_position')}"
-                yield frame
-                began = time.perf_counter()
-
-    def abort(self) -> None:
-        """From any thread: make the present request fail soon."""
-        self.is_aborted = True
-        if sock := self.sock:
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def _connected(self, sock: socket.socket) -> None:
-        self.sock = sock
-        if self.is_aborted:
-            self.abort()
-
 
 class Reader:
-    """A plan's frames, over one connection for each of `endpoints`. It is iterated once."""
+    """A plan's frames, from the servers at `endpoints`. It is iterated once."""
 
     def __init__(
         self, endpoints: Sequence[Endpoint], plan: Plan, retry_seconds: float, takes_pins: bool
     ) -> None:
         reuse_freed_memory()
         self._plan = plan
-        self._connections = [_Connection(endpoint, takes_pins) for endpoint in endpoints]
+        self._replicas = [_Replica(Channel(e, takes_pins)) for e in endpoints]
         self._retrier = Retrier(endpoints, retry_seconds)
         self._runs: deque[_Run] = deque()
         self._run_steps = 2 if len(endpoints) > 1 else math.inf
@@ -134,13 +82,13 @@ class Reader:
     def __iter__(self) -> Iterator[wire.Frame]:
         threads = []
         try:
-            if len(self._connections) == 1:  # Nothing is shared, so a frame needs no lock or queue.
-                for run, number, frame in self._read(self._connections[0]):
-                    self._accept(self._connections[0], run, number, frame)
+            if len(self._replicas) == 1:  # Nothing is shared, so a frame needs no lock or queue.
+                for run, number, frame in self._read(self._replicas[0]):
+                    self._accept(self._replicas[0], run, number, frame)
                     yield self._deliver(run)
             else:
-                for connection in self._connections:
-                    name, arguments = "shardserve-reader", (connection,)
+                for replica in self._replicas:
+                    name, arguments = "shardserve-reader", (replica,)
                     thread = threading.Thread(None, self._read_ahead, name, arguments, daemon=True)
                     thread.start()
                     threads.append(thread)
@@ -154,8 +102,8 @@ class Reader:
     def abort(self) -> None:
         with self._lock:
             self._closed = True
-            for connection in self._connections:
-                connection.abort()
+            for replica in self._replicas:
+                replica.channel.abort()
             self._arrived.notify_all()
             self._wanted.notify_all()
 
@@ -177,8 +125,8 @@ class Reader:
                     self._arrived.wait()
             return None
 
-    def _accept(self, by: _Connection, run: _Run, number: int, frame: ReceivedFrame) -> None:
-        self._retrier.progressed(by.endpoint.url)
+    def _accept(self, by: _Replica, run: _Run, number: int, frame: ReceivedFrame) -> None:
+        self._retrier.progressed(by.channel.endpoint.url)
         if number == run.next:  # Otherwise a hedged request has already brought it.
             frame.retries = self._retrier.take_count()
             run.frames.append(frame)
@@ -189,69 +137,69 @@ class Reader:
         self._delivered, self._last_metadata = self._delivered + 1, frame.metadata
         return frame
 
-    def _read_ahead(self, connection: _Connection) -> None:
-        for run, number, frame in self._read(connection):
+    def _read_ahead(self, replica: _Replica) -> None:
+        for run, number, frame in self._read(replica):
             with self._lock:
-                self._accept(connection, run, number, frame)
+                self._accept(replica, run, number, frame)
                 self._arrived.notify()
 
-    def _read(self, connection: _Connection) -> Iterator[tuple[_Run, int, ReceivedFrame]]:
-        """Each frame that a connection brings, with its run and the number of its step."""
-        while claim := self._claim(connection):
+    def _read(self, replica: _Replica) -> Iterator[tuple[_Run, int, ReceivedFrame]]:
+        """Each frame that a replica brings, with its run and the number of its step."""
+        while claim := self._claim(replica):
             run, first, plan = claim
             steps, size, error = 0, 0, None
             try:
-                for frame in connection.frames(plan):
+                for frame in replica.channel.frames(plan):
                     yield run, first + steps, frame
-                    steps, size = steps + 1, frame.size
+                    steps, size = steps + 1, frame.plain_size
             except Exception as caught:
                 error = caught
             with self._lock:
-                run.connections.remove(connection)
-                connection.is_busy, connection.sock = False, None
-                if connection.is_aborted:
+                run.replicas.remove(replica)
+                replica.is_busy = False
+                if replica.channel.is_aborted:
                     pass
                 elif isinstance(error, FAULTS) and is_about_the_server(error):
-                    self._fail(connection, error)
+                    self._fail(replica, error)
                 else:
-                    self._finish(connection, run, error)
+                    self._finish(replica, run, error)
                     if steps and not error:
-                        self._pace(connection, steps, size)
+                        self._pace(replica, steps, size)
                 self._arrived.notify()
                 self._wanted.notify_all()
 
-    def _claim(self, connection: _Connection) -> tuple[_Run, int, Plan] | None:
+    def _claim(self, replica: _Replica) -> tuple[_Run, int, Plan] | None:
         """Wait for a run to read, and give its first missing step and a plan from there on."""
         with self._lock:
             while not (self._closed or self._error):
                 if self._planned >= self._limit and all(run.is_done for run in self._runs):
                     break
-                if run := self._choose(connection):
-                    connection.is_busy, connection.is_aborted = True, False
-                    connection.claimed_at = time.monotonic()
-                    run.connections.append(connection)
+                if run := self._choose(replica):
+                    replica.is_busy, replica.channel.is_aborted = True, False
+                    replica.claimed_at = time.monotonic()
+                    run.replicas.append(replica)
                     self._wanted.notify_all()
                     return run, run.next, self._plan_for(run)
-                pause = connection.retry_at - time.monotonic()
+                pause = replica.retry_at - time.monotonic()
                 self._wanted.wait(pause if pause > 0 else _POLL_SECONDS)
             return None
 
-    def _choose(self, connection: _Connection) -> _Run | None:
+    def _choose(self, replica: _Replica) -> _Run | None:
         now, faults = time.monotonic(), self._retrier.faults
-        ready = [c for c in self._connections if c.retry_at <= now]
-        # A slow connection backs off only while there is a healthy one.
-        if any(c.backoff_until <= now and c.endpoint.url not in faults for c in ready):
+        ready = [c for c in self._replicas if c.retry_at <= now]
+        # A slow replica backs off only while there is a healthy one.
+        if any(c.backoff_until <= now and c.channel.endpoint.url not in faults for c in ready):
             ready = [c for c in ready if c.backoff_until <= now]
         idle = [c for c in ready if not c.is_busy]
-        if connection is not min(idle, key=lambda c: c.claimed_at, default=None):
+        if replica is not min(idle, key=lambda c: c.claimed_at, default=None):
             return None
-        known = [c.step_seconds for c in self._connections if c.step_seconds]
-        pace = connection.step_seconds or min(known, default=_GRACE_SECONDS / 2)
+        known = [c.step_seconds for c in self._replicas if c.step_seconds]
+        pace = replica.step_seconds or min(known, default=_GRACE_SECONDS / 2)
         overdue = now - _GRACE_SECONDS - 3 * pace * self._run_steps
         for run in self._runs:
-            if not run.is_done and all(c.claimed_at < overdue for c in run.connections):
+            if not run.is_done and all(c.claimed_at < overdue for c in run.replicas):
                 return run
-        if len(self._runs) > len(self._connections) or self._planned >= self._limit:
+        if len(self._runs) > len(self._replicas) or self._planned >= self._limit:
             return None
         start, self._planned = int(self._planned), min(self._planned + self._run_steps, self._limit)
         self._runs.append(_Run(start, self._planned))
@@ -265,40 +213,26 @@ class Reader:
         steps = None if run.stop == math.inf else int(run.stop) - run.next
         return replace(plan, start=start, steps=steps)
 
-    def _fail(self, connection: _Connection, error: Exception) -> None:
+    def _fail(self, replica: _Replica, error: Exception) -> None:
         try:
-            pause = self._retrier.pause_after(connection.endpoint.url, error)
-            connection.retry_at = time.monotonic() + pause
+            pause = self._retrier.pause_after(replica.channel.endpoint.url, error)
+            replica.retry_at = time.monotonic() + pause
         except FAULTS as final:
             self._error = final
 
-    def _finish(self, winner: _Connection, run: _Run, error: Exception | None) -> None:
-        self._retrier.progressed(winner.endpoint.url)
+    def _finish(self, winner: _Replica, run: _Run, error: Exception | None) -> None:
+        self._retrier.progressed(winner.channel.endpoint.url)
         run.is_done, run.error, winner.losses = True, error, 0
         if not error and run.next < run.stop:
             self._limit = min(self._limit, run.next)
-        for loser in run.connections:
-            loser.abort()
+        for loser in run.replicas:
+            loser.channel.abort()
             if loser.claimed_at < winner.claimed_at:
                 backoff = min(2.0 ** min(loser.losses, 10), _MAX_BACKOFF_SECONDS)
                 loser.backoff_until, loser.losses = time.monotonic() + backoff, loser.losses + 1
 
-    def _pace(self, connection: _Connection, steps: int, step_bytes: int) -> None:
+    def _pace(self, replica: _Replica, steps: int, step_bytes: int) -> None:
         """Size the next runs. Longer ones cost fewer requests; shorter, less memory and waiting."""
-        connection.step_seconds = max(time.monotonic() - connection.claimed_at, 1e-6) / steps
-        most = min(_RUN_BYTES / max(step_bytes, 1), _RUN_SECONDS / connection.step_seconds)
+        replica.step_seconds = max(time.monotonic() - replica.claimed_at, 1e-6) / steps
+        most = min(_RUN_BYTES / max(step_bytes, 1), _RUN_SECONDS / replica.step_seconds)
         self._run_steps = max(1, int(min(most, 2 * self._run_steps, _MAX_RUN_STEPS)))
-
-
-def _receive(readinto: Callable[[memoryview], int], began: float) -> ReceivedFrame:
-    first_byte, size = 0.0, 0
-
-    def read(memory: memoryview) -> int:
-        nonlocal first_byte, size
-        count = readinto(memory)
-        first_byte, size = first_byte or time.perf_counter(), size + count
-        return count
-
-    frame = wire.read_frame(read)
-    seconds = first_byte - began, time.perf_counter() - first_byte
-    return ReceivedFrame(frame.metadata, frame.tensors, size, *seconds)

@@ -3,12 +3,14 @@
 import re
 from importlib.util import find_spec
 
+from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
-from shardserve_client.core import wire
+from shardserve_client.core import compressed, wire
 from shardserve_client.errors import RequestError
 
 from .frames import Encoder, FrameEncoder
 from .json_lines import JsonLinesEncoder
+from .zstandard import ZstandardEncoder
 
 ARROW = "application/vnd.apache.arrow.stream"
 JSON_LINES = ("application/x-ndjson", "application/jsonl", "application/jsonlines")
@@ -27,8 +29,10 @@ class NotAcceptableError(RequestError):
 def choose_encoder(accept: str | None, job: Job, plan_id: str) -> Encoder:
     wanted = _preferences(accept or "*/*")
     for media_type in wanted:
-        if media_type in _FRAMES:
-            return FrameEncoder(job, plan_id)
+        if media_type in (*_FRAMES, compressed.MEDIA_TYPE):
+            frames = FrameEncoder(job, plan_id)
+            frames.headers["shardserve-workers"] = str(executor.settings.workers)
+            return frames if media_type in _FRAMES else ZstandardEncoder(frames)
         if media_type in JSON_LINES:
             return JsonLinesEncoder(job, media_type)
         if media_type == ARROW and find_spec("pyarrow"):
