@@ -1,7 +1,6 @@
 """The body of a stream: written without a copy, and without keeping memory that others need."""
 
 import asyncio
-import contextlib
 import os
 import time
 from collections import deque
