@@ -4,19 +4,22 @@ import contextlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .columns import Array
+Array = NDArray[Any]
 
 _POOLED_BYTES = 1 << 22
 """The allocator itself reuses smaller blocks."""
 _SPARE_BLOCKS = 3
 _CACHE_LINE = 64
 
+memory_claim: ContextVar[Callable[[int], None] | None] = ContextVar("memory_claim", default=None)
+"""Told of the bytes that padding, casting and inflating take, where a server shapes batches."""
 _current: ContextVar["BufferPool | None"] = ContextVar("buffer_pool", default=None)
 
 
@@ -28,8 +31,8 @@ class BufferPool:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Have `empty` take from this pool."""
-        token = _current.set(self)
+        """Have `empty` take from this pool; but not in a server, whose limits it would escape."""
+        token = _current.set(None if memory_claim.get() else self)
         try:
             yield
         finally:
@@ -65,3 +68,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if size < _POOLED_BYTES or not (pool := _current.get()):
         return np.empty(shape, dtype)
     return pool.take(size).view(dtype).reshape(shape)
+
+
+def cast(items: Array, dtype: np.dtype[Any]) -> Array:
+    """As `astype` without a needless copy, but into memory from `empty`."""
+    if items.dtype == dtype or items.size * dtype.itemsize < _POOLED_BYTES:
+        return items.astype(dtype, copy=False)
+    result = empty(items.shape, dtype)
+    np.copyto(result, items, "unsafe")
+    return result

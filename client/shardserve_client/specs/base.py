@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ..core.arguments import whole_number
+from ..core.buffers import memory_claim as memory_claim
 from ..core.columns import Array, Column, Layout
 from ..core.lossless import from_tagged, to_tagged
 from ..core.ragged import Ragged
@@ -18,9 +18,6 @@ from ..errors import RequestError, RowError, unknown_name
 _MAX_AXES = 60
 _MAX_VALUES = 1 << 40
 """So that NumPy can still describe a batch of them."""
-
-memory_claim: ContextVar[Callable[[int], None] | None] = ContextVar("memory_claim", default=None)
-"""Told of the bytes that padding, casting and inflating take, where a server shapes batches."""
 
 
 class Output(NamedTuple):

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core import buffers
 from ..core.columns import Array
 from ..errors import RequestError, RowError
+from .arithmetic import Operation, apply_in_turn
 from .base import Spec, frozen, memory_claim
 
 
@@ -52,23 +54,26 @@ class Numeric(Spec, abstract=True):
 
     def _normalise(self, items: Array, target: np.dtype[Any], axes_after_channel: int) -> Array:
         # Wide integers, such as timestamps, would lose digits before the mean is taken off.
-        result = items.astype(np.result_type(items.dtype, target, np.float32), order="C")
-        overflows: list[bool] = []
+        dtype = np.result_type(items.dtype, target, np.float32)
+        operations: list[Operation] = []
         for name, operation in (("scale", np.multiply), ("mean", np.subtract), ("std", np.divide)):
             if (value := getattr(self, name)) is None:
                 continue
-            operand = np.asarray(value, result.dtype)
+            operand = np.asarray(value, dtype)
             if operand.ndim == 1:
                 operand = operand.reshape(-1, *(1,) * axes_after_channel)
             try:
-                operand = np.ascontiguousarray(np.broadcast_to(operand, items.shape[1:]))
+                np.broadcast_to(operand, items.shape[1:])
             except ValueError:
                 raise RequestError(
                     f"{name} has shape {np.shape(value)}, which does not fit values of shape "
                     f"{items.shape[1:]}."
                 ) from None
-            with np.errstate(over="call", call=lambda *_: overflows.append(True)):
-                operation(result, operand, out=result)
+            operations.append((operation, operand))
+        result = buffers.empty(items.shape, dtype)
+        overflows: list[bool] = []
+        with np.errstate(over="call", call=lambda *_: overflows.append(True)):
+            apply_in_turn(operations, items, result)
         if overflows:
             _refuse(np.isinf(result) & ~np.isinf(items), items, f"{result.dtype} once normalised")
         return result
@@ -91,11 +96,11 @@ def numeric_dtype(name: str, value: Any) -> np.dtype[Any]:
 def checked_cast(items: Array, target: np.dtype[Any]) -> Array:
     """As `astype`, which drops fractions; but a value out of the target's range is a RowError."""
     if np.can_cast(items.dtype, target) or target.kind == "b" or not items.size:
-        return items.astype(target, copy=False)
+        return buffers.cast(items, target)
     if items.dtype.kind == "c" and target.kind != "c":
         raise RequestError(f"Complex numbers cannot become {target}.")
     with np.errstate(all="ignore"):
-        result = items.astype(target)
+        result = buffers.cast(items, target)
         if target.kind in "iu":
             limits = np.iinfo(target)
             least, greatest = items.min().item(), items.max().item()
@@ -103,8 +108,10 @@ def checked_cast(items: Array, target: np.dtype[Any]) -> Array:
                 return result
             exact = items.astype(object)
             lost = ~((exact > limits.min - 1) & (exact < limits.max + 1))
+        elif (lost := np.isinf(result)).any():
+            lost &= ~np.isinf(items)
         else:
-            lost = np.isinf(result) & ~np.isinf(items)
+            return result
     _refuse(lost, items, str(target))
     return result
 
