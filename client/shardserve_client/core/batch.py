@@ -1,6 +1,7 @@
 """Batches, and the builder that makes them of frames."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -96,10 +97,10 @@ class BatchBuilder:
         }
 
     def build(self, frame: wire.Frame) -> Batch:
-        records = frame.tensors[wire.INDICES].astype(np.int64, copy=False)
-        batch = Batch()
-        batch.mask = np.arange(len(records)) < int(frame.metadata["rows"])
-        batch.indices = np.where(batch.mask, records, -1)
+        batch, rows = Batch(), int(frame.metadata["rows"])
+        batch.indices = frame.tensors[wire.INDICES].astype(np.int64)
+        batch.mask = np.zeros(len(batch.indices), bool)
+        batch.mask[:rows], batch.indices[rows:] = True, -1
         batch.epoch = int(frame.metadata["epoch"])
         batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
         batch.starts, batch.segment_ids, batch.positions = {}, {}, {}
@@ -124,12 +125,10 @@ class BatchBuilder:
         return batch
 
     def outputs(self, frame: wire.Frame) -> dict[str, Output]:
-        outputs, tensors = {}, frame.tensors
+        outputs, get_column = {}, partial(wire.get_column, frame.tensors)
         try:
             for name, binding in self.bindings.items():
-                outputs[name] = binding.build(
-                    [wire.get_column(tensors, n) for n in self._names[name]]
-                )
+                outputs[name] = binding.build([*map(get_column, self._names[name])])
             for name, binding in self.bindings.items():
                 if binding.finish:
                     outputs[name] = binding.finish(outputs[name], outputs)

@@ -15,6 +15,7 @@ Array = NDArray[Any]
 
 _POOLED_BYTES = 1 << 22
 """The allocator itself reuses smaller blocks."""
+_CLEARED_BYTES = 1 << 28
 _SPARE_BLOCKS = 3
 _CACHE_LINE = 64
 
@@ -63,11 +64,21 @@ def _give_back(owner: "weakref.ref[BufferPool]", block: Array) -> None:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """As `np.empty`, for numbers, but from the pool that is in use if the array is large."""
+    """As `np.empty`, but from the pool that is in use if the array is large."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _POOLED_BYTES or not (pool := _current.get()):
+    if size < _POOLED_BYTES or dtype.hasobject or not (pool := _current.get()):
         return np.empty(shape, dtype)
     return pool.take(size).view(dtype).reshape(shape)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.zeros`, which is left to make vast arrays, as it need not touch their pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if not (_POOLED_BYTES <= size <= _CLEARED_BYTES and (pool := _current.get())):
+        return np.zeros(shape, dtype)
+    memory = pool.take(size)
+    memory.fill(0)
+    return memory.view(dtype).reshape(shape)
 
 
 def cast(items: Array, dtype: np.dtype[Any]) -> Array:

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from .schema import ValueType
 Array = NDArray[Any]
 
 _COPIED_BYTES = 1 << 16
+_NUMBERS = {"int64": np.dtype(np.int64), "float32": np.dtype(np.float32)}
+_OBJECT = np.dtype(object)
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,8 @@ class Column(NamedTuple):
 
 def offsets_of(counts: Array) -> NDArray[np.int64]:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, dtype=np.int64, out=offsets[1:])
-    return offsets
+    offsets[1:] = counts
+    return np.add.accumulate(offsets, out=offsets)
 
 
 def reuse_freed_memory() -> None:
@@ -82,9 +85,14 @@ def stored_values(column: Column, type: ValueType) -> Array:
     values, sizes = column.values, column.sizes
     if type != "bytes":
         # Labels that a caller keeps must not keep a whole frame of pixels alive.
-        return values.astype(type, copy=values.nbytes < _COPIED_BYTES)
+        return values.astype(_NUMBERS[type], copy=values.nbytes < _COPIED_BYTES)
     if sizes is None:
-        return values.view(f"S{values.shape[1]}")[:, 0].astype(object)
+        return values.view(_string_type(values.shape[1])).ravel().astype(_OBJECT)
     if len(values) and len(values) == int(sizes[0]) * len(sizes) and (sizes == sizes[0]).all():
         return values.view(f"V{sizes[0]}").astype(object)
     return object_array(map(io.BytesIO(values.data).read, sizes.tolist()), len(sizes))
+
+
+@lru_cache
+def _string_type(width: int) -> np.dtype[Any]:
+    return np.dtype(f"S{width}")

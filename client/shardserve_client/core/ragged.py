@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import RequestError
+from . import buffers
 from .arguments import whole_number
 from .columns import Array, offsets_of
 
@@ -64,11 +65,25 @@ class Ragged:
         lengths = self.lengths
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_number("length", length, longest)
-        dense = np.zeros((len(self), length, *items.shape[1:]), items.dtype)
-        if items.dtype.kind not in "biuf" or type(fill) is not int or fill:
-            dense.fill(_fill_value(fill, items))
+        return pad(items, lengths, length, fill, items.dtype)
+
+
+def pad(items: Array, lengths: Array, length: int, fill: Any, dtype: np.dtype[Any]) -> Array:
+    """Rows of `length` that begin with so many items each, which are cast as they are copied."""
+    shape = (len(lengths), length, *items.shape[1:])
+    if dtype.kind in "biuf" and type(fill) is int and not fill:
+        dense = buffers.zeros(shape, dtype)
+    else:
+        dense = buffers.empty(shape, dtype)
+        dense.fill(_fill_value(fill, items, dtype))
+    if items.ndim > 1 and items.size and items.dtype == dtype and not dtype.hasobject:
+        # NumPy copies whole runs only where the mask has all of the array's axes.
+        item = np.dtype((np.void, items[0].nbytes))
+        flat = np.ascontiguousarray(items).reshape(-1).view(item)
+        dense.reshape(len(lengths), -1).view(item)[_leading_mask(lengths, length)] = flat
+    else:
         dense[_leading_mask(lengths, length)] = items
-        return dense
+    return dense
 
 
 def _leading_mask(lengths: Array, width: int) -> Array:
@@ -78,16 +93,16 @@ def _leading_mask(lengths: Array, width: int) -> Array:
     return mask
 
 
-def _fill_value(fill: Any, items: Array) -> Any:
-    if items.dtype == object:
+def _fill_value(fill: Any, items: Array, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "O":
         if isinstance(fill, int) and fill == 0:
             return "" if items.size and isinstance(items.flat[0], str) else b""
         return fill
     try:
         with np.errstate(all="raise"):
-            value = items.dtype.type(fill)
-        if np.ndim(value) or (items.dtype.kind in "iub" and value != fill):
+            value = dtype.type(fill)
+        if np.ndim(value) or (dtype.kind in "iub" and value != fill):
             raise ValueError
     except (ValueError, TypeError, ArithmeticError):
-        raise RequestError(f"The fill {fill!r} cannot be held by {items.dtype}.") from None
+        raise RequestError(f"The fill {fill!r} cannot be held by {dtype}.") from None
     return value

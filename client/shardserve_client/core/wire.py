@@ -91,7 +91,7 @@ def put_column(tensors: dict[str, Array], names: Sequence[str], column: Column) 
 
 
 def get_column(tensors: Mapping[str, Array], names: Sequence[str]) -> Column:
-    return Column._make(map(tensors.get, names))
+    return tuple.__new__(Column, map(tensors.get, names))
 
 
 def encode_frame(frame: Frame) -> list[Piece]:
@@ -142,10 +142,10 @@ def read_frame(readinto: Callable[[memoryview], int]) -> Frame:
         raise FrameError("a frame's header is garbled")
     if length > MAX_FRAME_BYTES:
         raise FrameError(f"a frame declares {length:,} bytes; the limit is {MAX_FRAME_BYTES:,}")
-    memory = np.empty(length + CHECKSUM.size, np.uint8)
-    _fill(readinto, memory.data)
+    memory = np.empty(length + CHECKSUM.size, np.uint8).data
+    _fill(readinto, memory)
     payload = memory[:length]
-    if mask(crc32c(payload.data)) != CHECKSUM.unpack_from(memory.data, length)[0]:
+    if mask(crc32c(payload)) != CHECKSUM.unpack_from(memory, length)[0]:
         raise FrameError("a frame fails its checksum")
     try:
         return _decode(payload)
@@ -160,9 +160,9 @@ def _fill(readinto: Callable[[memoryview], int], memory: memoryview) -> None:
         memory = memory[count:]
 
 
-def _decode(payload: Array) -> Frame:
-    start = _LENGTH.size + _LENGTH.unpack_from(payload.data)[0]
-    header = str(payload[_LENGTH.size : start].data, "utf-8")
+def _decode(payload: memoryview) -> Frame:
+    start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
+    header = str(payload[_LENGTH.size : start], "utf-8")
     if not header.startswith(_OPENING):
         raise ValueError("the metadata does not come first")
     metadata, end = _parse_json_at(header, len(_OPENING))

@@ -85,8 +85,10 @@ def arrange(
     `default` is one item. The output's errors are the faults, and rows missing without a default.
     """
     present = column.present
-    row_of = owners(layout, column, len(items)) if faults else np.empty(0, int)
-    errors = {int(row_of[index]): faults[index] for index in sorted(faults, reverse=True)}
+    errors = {}
+    if faults:
+        row_of = owners(layout, column, len(items))
+        errors = {int(row_of[index]): faults[index] for index in sorted(faults, reverse=True)}
     value: Array | Ragged
     if layout.is_ragged:
         value = rows.ragged_rows(items, column, 1)

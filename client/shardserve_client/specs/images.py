@@ -130,7 +130,8 @@ class Pixels(Decodable, abstract=True):
         """The third column has each row's scale and shift in x and y, then its two sizes."""
         geometry = columns[2].values
         transforms = np.zeros((len(geometry), 3, 3), np.float32)
-        transforms[:, [0, 0, 1, 1], [0, 2, 1, 2]], transforms[:, 2, 2] = geometry[:, :4], 1
+        cells = transforms.reshape(-1, 9)
+        cells[:, 0:3:2], cells[:, 4:6], cells[:, 8] = geometry[:, 0:2], geometry[:, 2:4], 1
         output = output._replace(transforms=transforms, geometry=geometry)
         return self._finish(output, axes_after_channel=2 if self.layout == "CHW" else 0)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..core import buffers
 from ..core.arguments import one_of, whole_number
 from ..core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from ..core.schema import Feature, Schema, find_feature
@@ -123,10 +124,11 @@ class Raw(Decodable):
         layout = values_layout(feature, self._tolerates_absence, self.ragged)
         shape = self._fixed_shape(feature)
         default = self._default_item(key, shape)
+        size = None if shape is None or self.compression else self._size(shape)
 
         def build(columns: Sequence[Column]) -> Output:
             data, sizes = packed_bytes(columns[0])
-            if shape is not None and not self.compression and (sizes == self._size(shape)).all():
+            if shape is not None and size is not None and not np.count_nonzero(sizes != size):
                 return self._finish(
                     arrange(layout, columns[0], self._view(data, len(sizes), shape), {}, default)
                 )
@@ -159,8 +161,7 @@ class Raw(Decodable):
             if len(shape) != len(self.transpose):
                 raise BadValueError(f"has shape {shape}, which {self.transpose} cannot transpose")
             items = items.transpose(0, *(axis + 1 for axis in self.transpose))
-        native: Array = np.require(items, dtype.newbyteorder("="), ["C", "A", "W"])
-        return native
+        return items if dtype.isnative and items.flags.carray else _native_copy(items)
 
     def _view_one(self, data: Array, shape: Shape | None) -> Array:
         if self.compression:
@@ -214,6 +215,17 @@ class Raw(Decodable):
         if shape is not None and self.transpose:
             shape = tuple(shape[axis] for axis in self.transpose)
         return default_item(default, np.dtype(self.stored_dtype).newbyteorder("="), shape, key)
+
+
+def _native_copy(items: Array) -> Array:
+    """A contiguous copy, in the machine's byte order."""
+    copy = buffers.empty(items.shape, items.dtype.newbyteorder("="))
+    if items.ndim > 2 and items.shape[-1] <= 4 and items.strides[-1] > items.itemsize:
+        for channel in range(items.shape[-1]):  # Of planar pixels: the inner loop is then long.
+            copy[..., channel] = items[..., channel]
+    else:
+        copy[...] = items
+    return copy
 
 
 def _inflate(data: Array, expected: int) -> Array:

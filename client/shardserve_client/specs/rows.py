@@ -58,7 +58,8 @@ def ragged_rows(items: Array, column: Column, item_size: int) -> Ragged:
     """Rows of `items`, each made of `item_size` values; nested if steps vary in length."""
     rows: Array | Ragged = items
     if column.counts is not None:
-        rows = Ragged(rows, offsets_of(column.counts) // item_size)
+        offsets = offsets_of(column.counts)
+        rows = Ragged(rows, offsets if item_size == 1 else offsets // item_size)
     if column.steps is not None:
         rows = Ragged(rows, offsets_of(column.steps))
     assert isinstance(rows, Ragged)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.arguments import one_of, whole_number
 from ..core.columns import Array, Column, Layout, offsets_of, stored_values
-from ..core.ragged import Ragged
+from ..core.ragged import Ragged, pad
 from ..core.schema import Feature, Schema, ValueType, find_feature
 from ..errors import RequestError, RowError
 from . import rows
@@ -48,7 +48,8 @@ class Fixed(Numeric):
 
         def build(columns: Sequence[Column]) -> Output:
             column = columns[0]
-            values = stored_values(column, type).reshape(shape)
+            values = stored_values(column, type)
+            values = values.reshape(shape) if self.shape else values
             if default is not None and column.present is not None:
                 values[~column.present] = default
             return Output(self._convert(values) if converts else values, None, column.present)
@@ -93,7 +94,8 @@ class VarLen(Numeric):
             ragged, present = _read_rows(columns[0], type, self.shape, default)
             for lengths in reversed(columns[1:]):
                 ragged = rows.divide(ragged, lengths)
-            return Output(rows.map_items(ragged, self._convert), None, present)
+            converted = rows.map_items(ragged, self._convert) if self._converts else ragged
+            return Output(converted, None, present)
 
         dividers = [Layout(find_feature(schema, name).name, "int64") for name in self.row_lengths]
         return Binding((layout, *dividers), build)
@@ -132,19 +134,37 @@ class Padded(Numeric):
         except UnicodeEncodeError:
             raise RequestError(f"The fill {self.fill!r} is not valid text.") from None
 
+        converts = self._converts
+        # Plain integers, such as tokens, stay as narrow as they came until they are put in place.
+        is_plain = (
+            type == "int64" and not (keep_steps or self.shape or converts) and default is None
+        )
+
         def build(columns: Sequence[Column]) -> Output:
-            ragged, present = _read_rows(columns[0], type, self.shape, default)
-            ragged = rows.map_items(self._fit(ragged), self._convert)
+            column, present = columns[0], None
+            if is_plain:
+                assert column.counts is not None
+                items, lengths = self._fit(column.values, column.counts.astype(np.int64))
+            else:
+                ragged, present = _read_rows(column, type, self.shape, default)
+                assert isinstance(ragged.values, np.ndarray)
+                items, lengths = self._fit(ragged.values, ragged.lengths)
+            if converts:
+                ragged = rows.map_items(Ragged(items, offsets_of(lengths)), self._convert)
+                assert isinstance(ragged.values, np.ndarray)
+                items = ragged.values
+            length = self.length or int(lengths.max(initial=0))
+            dtype = np.dtype(np.int64) if is_plain else items.dtype
             if claim := memory_claim.get():
-                items = len(ragged) * (self.length or int(ragged.lengths.max()))
-                claim(items * math.prod(self.shape) * ragged.dtype.itemsize)
-            return Output(ragged.to_dense(fill, self.length), ragged.lengths, present)
+                claim(len(lengths) * length * math.prod(self.shape) * dtype.itemsize)
+            return Output(pad(items, lengths, length, fill, dtype), lengths, present)
 
         return Binding((layout,), build)
 
-    def _fit(self, ragged: Ragged) -> Ragged:
-        if self.length is None or (lengths := ragged.lengths).max() <= self.length:
-            return ragged
+    def _fit(self, items: Array, lengths: Array) -> tuple[Array, Array]:
+        """The items that are kept, and their number in each row."""
+        if self.length is None or lengths.max() <= self.length:
+            return items, lengths
         if self.overflow == "error":
             row = int(np.argmax(lengths > self.length))
             raise RowError(
@@ -152,10 +172,9 @@ class Padded(Numeric):
                 f"should have at most {self.length} items, but has {lengths[row]}; "
                 'overflow="cut" would keep the first ones',
             )
-        indices = np.arange(len(ragged.values)) - np.repeat(ragged.offsets[:-1], lengths)
-        return Ragged(
-            ragged.values[indices < self.length], offsets_of(lengths.clip(0, self.length))
-        )
+        kept = np.minimum(lengths, self.length)
+        runs = np.stack([kept, lengths - kept], 1).ravel()
+        return items[np.repeat(np.tile([True, False], len(kept)), runs)], kept
 
 
 def infer_spec(feature: Feature) -> Fixed | VarLen:
