@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from shardserve import __version__
 from shardserve.execution.executor import executor
 from shardserve.storage.results import MAPPED_BYTES, StoredResult, Words
 from shardserve.storage.threads import in_background
@@ -15,6 +14,8 @@ from .predicate import Mask
 from .selection import Filtered, Selection
 from .tables import Table
 
+_VERSION = 1
+"""Raised whenever an op comes to choose other records, so that no older result is used."""
 _MIN_STORED_BYTES = 16 << 10
 """A scan of less is quicker than a file."""
 _POLL_SECONDS = 0.02
@@ -42,8 +43,7 @@ def filtered(
     size = sum(snapshot.reader.size for snapshot in table.snapshots)
     if parent.count * size <= _MIN_STORED_BYTES * table.records:
         return Filtered(parent, masks())
-    # Another release may have corrected what an expression means.
-    result = StoredResult(table.snapshots[0].reader.fetcher.cache, f"{__version__} {key}")
+    result = StoredResult(table.snapshots[0].reader.fetcher.cache, f"{_VERSION} {key}")
 
     def with_progress() -> Iterator[Mask]:
         for mask in masks():
