@@ -6,6 +6,7 @@ import resource
 import sys
 import tracemalloc
 from bisect import bisect_left
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,12 @@ from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
 from shardserve.catalog.indexer import Indexer
 from shardserve.execution.executor import executor
+from shardserve.pipeline import prefetch
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Plan, View
 from shardserve.pipeline.shuffle import Shuffle, window_span
 from shardserve.settings import load_settings
+from shardserve.storage import preload
 from shardserve.storage.cache import Cache
 from shardserve_client.core.columns import Layout
 from shardserve_client.core.wire import INDICES, mask
@@ -185,6 +188,61 @@ def test_a_cold_block_shuffle_asks_for_its_window_and_no_more(on_disk, monkeypat
     assert np.array_equal(np.concatenate([f.tensors["id"] for f in frames]), 1000 + window)
     assert len(asked) == len(set(asked)) > 0.99 * span
     assert set(asked) <= set(window.tolist())
+
+
+@pytest.fixture
+def cold_job(on_disk, monkeypatch):
+    """Jobs on 8 MiB of cold shards, with the sizes that decide reading ahead scaled down."""
+    monkeypatch.setattr(preload, "EXTENT_BYTES", 1 << 19)
+    for name in ("_MIN_PRELOADED_BYTES", "_SHORT_READ_BYTES", "_READ_AHEAD_BYTES"):
+        monkeypatch.setattr(prefetch, name, 1 << 19)
+    for module in (preload, prefetch):
+        monkeypatch.setattr(module, "in_background", lambda _, work: queued.append(work))
+    queued, shards = [], [on_disk / "data" / f"{n}.tfrecord" for n in range(3)]
+    for shard, first, count in zip(shards, (0, 3000, 3010), (3000, 10, 5000), strict=True):
+        write_shard(shard, [{"id": first + n, "data": bytes(1000)} for n in range(count)])
+
+    def read(batches, ops=(), is_cold=True, **order):
+        """The job, and the bytes that it took from the disk."""
+        view = View(dataset="data", ops=list(ops))
+        snapshot = snapshot_of(on_disk / "data")
+        for shard in shards if is_cold else ():
+            drop_pages(shard)
+        job = Job(snapshot, Plan(view=view, features=["id"], batch_size=50, **order))
+        before = usage().ru_inblock
+        for step in islice(job.steps(), batches):
+            frame = job.build(step).to_frame()
+            assert frame.tensors["id"].tolist() == frame.tensors[INDICES].tolist()
+            while queued:
+                queued.pop()()
+        return job, (usage().ru_inblock - before) * 512
+
+    return read
+
+
+def test_a_cold_global_shuffle_preloads_its_shards(cold_job):
+    assert cold_job(16)[1] > 8_000_000  # After a tenth of the records.
+
+
+def test_nothing_is_preloaded_for_a_short_look_or_outside_the_view(cold_job):
+    assert cold_job(1)[1] < 500_000
+    assert 1_000_000 < cold_job(16, [{"op": "slice", "stop": 1000}])[1] < 2_000_000
+
+
+def test_shards_that_do_not_fit_in_memory_are_not_preloaded(cold_job, monkeypatch):
+    monkeypatch.setattr(prefetch, "_MEMORY_FOR_SHARDS", 1 << 20)
+    assert cold_job(16)[1] < 4_500_000
+
+
+def test_an_unshuffled_stream_reads_one_window_ahead(cold_job):
+    assert 1_500_000 < cold_job(22, shuffle=False)[1] < 2_300_000  # For 1,100,000 bytes.
+
+
+@pytest.mark.parametrize("shuffle", [True, False, "blocks"])
+def test_the_prefetcher_is_idle_on_data_in_memory(cold_job, monkeypatch, shuffle):
+    monkeypatch.setattr(prefetch, "_disk_activity", lambda: 0)
+    job, _ = cold_job(16, is_cold=False, shuffle=shuffle)
+    assert job._prefetcher.is_idle and not job._prefetcher._rows
 
 
 @pytest.mark.slow

@@ -44,6 +44,8 @@ _MAX_WINDOW_RECORDS = 1 << 20
 _READ_AHEAD_BYTES = 16 << 20
 _SHORT_READ_BYTES = 4 << 20
 """Nothing is read ahead for a stream until it has needed so much from the disk."""
+_ACTIVE_SECONDS = 0.05
+"""Several batches may be fetched before any is read, and all of them count."""
 _MIN_PRELOADED_BYTES = 8 * EXTENT_BYTES
 _MEMORY_FOR_SHARDS = memory_limit() // 2
 
@@ -114,11 +116,15 @@ class _DiskPrefetcher(Prefetcher):
     def __init__(self, view: Epochs, shuffle: Shuffle, record: float) -> None:
         super().__init__(view, shuffle)
         self._record, self._rows = record, 0
-        self._activity = _disk_activity()
+        self._activity, self._active_until = _disk_activity(), 0.0
 
     @property
     def is_idle(self) -> bool:
-        return _disk_activity() == self._activity
+        return _disk_activity() == self._activity and time.monotonic() >= self._active_until
+
+    def _note_activity(self) -> None:
+        if (activity := _disk_activity()) != self._activity:
+            self._activity, self._active_until = activity, time.monotonic() + _ACTIVE_SECONDS
 
     @property
     def _is_short(self) -> bool:
@@ -143,10 +149,10 @@ class _DiskWindows(_DiskPrefetcher):
 
     def _fetch_positions(self, epoch: int, least: int, greatest: int) -> None:
         if self._is_ahead and self._is_short:
-            self._activity = _disk_activity()
+            self._note_activity()
         elif (window := (epoch, greatest // self._span)) not in self._requested:
             # Noted first, so that a window that needs the disk has the next one requested.
-            self._activity = _disk_activity()
+            self._note_activity()
             self._requested.append(window)
             rows, self._rows_before = self._rows - self._rows_before, self._rows
             if not self._is_ahead:
@@ -172,7 +178,7 @@ class _DiskExtents(_DiskPrefetcher):
     def fetch(self, cursors: Numbers) -> None:
         if self.is_idle or not len(cursors):
             return
-        self._activity = _disk_activity()
+        self._note_activity()
         self._rows += len(cursors)
         if not self._is_short:
             epoch = int(cursors[0, 0])
