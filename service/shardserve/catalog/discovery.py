@@ -1,6 +1,7 @@
 """From the paths that a user gives to named lists of shards."""
 
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -19,6 +20,7 @@ from shardserve.storage.protocol import File, Storage, Unlisted, read_whole
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
 from . import files, former, lint, naming
+from .collector import paused_collector
 from .files import ShardFile, Skipped, choose_shards, named_file
 from .grouping import group_files
 from .splits import words_in
@@ -160,8 +162,13 @@ def _sidecars(storage: Storage, folder: Path) -> list[File]:
 
 
 def _with_sidecars(found: Found, sidecars: dict[Path, list[File]]) -> Found:
-    folders = dict.fromkeys(shard.path.parent for shard in found.shards)
+    folders = _folders_of(found.shards)
     return replace(found, sidecars=[file for folder in folders for file in sidecars[folder]])
+
+
+def _folders_of(shards: Iterable[ShardFile]) -> list[Path]:
+    one_in_each = {shard.path.parts[:-1]: shard for shard in shards}
+    return [shard.path.parent for shard in one_in_each.values()]
 
 
 def _without_clashes(datasets: list[Found]) -> list[Found]:
@@ -276,21 +283,24 @@ def _list_glob(storage: Storage, pattern: Path, skipped: list[Skipped]) -> _List
 
 
 def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
-    by_path = sorted(shards, key=lambda shard: shard.path)  # Settles ties, as between 1 and 01.
-    return natsorted(by_path, key=lambda shard: shard.path.parts)
+    key = functools.cache(naming.natural_key)
+    # The parts themselves settle ties, as between 1 and 01.
+    return sorted(shards, key=lambda shard: (tuple(map(key, p := shard.path.parts)), p))
 
 
+@paused_collector()
 def _by_folder(listing: _Listing, sidecars: dict[Path, list[File]]) -> list[Found]:
     datasets = []
     for folder, held in listing.folders.items():
         if not held:
             continue
         shards = {shard.path.name: shard for shard in _in_order(held)}
+        rank = {name: number for number, name in enumerate(shards)}
         parts, declared = listing.parts(folder), _declared_splits(sidecars[folder])
         before = former.name_files(parts, shards, declared)
         sizes = Counter(named.name for named in before.values())
         for name, group in group_files(parts, list(shards), declared).items():
-            members = _in_order(shards[file] for file in group.files)
+            members = [shards[file] for file in sorted(group.files, key=rank.__getitem__)]
             earlier = [before[file] for file in group.files if file in before]
             origins = Counter(named.name for named in earlier)
             is_whole = len(origins) == 1 and len(earlier) == sizes[earlier[0].name]
@@ -306,7 +316,7 @@ def _by_folder(listing: _Listing, sidecars: dict[Path, list[File]]) -> list[Foun
 
 
 def _warnings(shards: list[ShardFile]) -> list[str]:
-    folders = dict.fromkeys(shard.path.parent.name for shard in shards)
+    folders = dict.fromkeys(folder.name for folder in _folders_of(shards))
     return [
         *lint.gaps(shard.label for shard in shards),
         *lint.resolutions({shard.label: shard.size for shard in shards}),

@@ -16,6 +16,7 @@ from shardserve.storage.cache import Cache
 from shardserve_client.errors import ShardserveError
 from shardserve_client.specs import Spec
 
+from . import manifest
 from .discovery import Found
 from .indexer import Indexer, Interrupted, Shard
 from .schema import Contents
@@ -85,10 +86,19 @@ def index_entries(
     """
 
     def submit(entry: Entry) -> Iterator[_Indexed]:
+        if known[entry.name]:
+            return
         fits = entry.size <= settings.cache_size
         for number, file in enumerate(entry.found.shards):
             indexer = Indexer(file, cache, cancelled, partial(entry.report, number), fits)
             yield pool.submit(indexer.run, force)
+
+    def gather(entry: Entry) -> Contents | ShardserveError:
+        if contents := known[entry.name]:
+            return contents
+        if isinstance(gathered := _gather(entry, results, cancelled), Contents):
+            manifest.save(entry.found, gathered, cache)
+        return gathered
 
     def take(entry: Entry, own: Contents, family: list[Contents]) -> Snapshot | ShardserveError:
         skips, repair_shard = settings.on_damage == "skip", partial(repair, entry)
@@ -99,6 +109,7 @@ def index_entries(
         except Exception as error:
             return _as_failure(entry, error)
 
+    known = {e.name: None if force else manifest.load(e.found, cache) for e in entries}
     families: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         families[entry.found.family].append(entry)
@@ -109,7 +120,7 @@ def index_entries(
         results = _run_ahead(futures, 8 * threads)
         try:
             for family in families.values():
-                gathered = [(entry, _gather(entry, results, cancelled)) for entry in family]
+                gathered = [(entry, gather(entry)) for entry in family]
                 siblings = [own for _, own in gathered if isinstance(own, Contents)]
                 for entry, own in gathered:
                     if entry.outcome is None:

@@ -4,9 +4,10 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content
@@ -14,6 +15,7 @@ from shardserve.storage.local import DISK, LocalFile
 from shardserve.storage.protocol import File, Retry, Storage, Unlisted
 from shardserve_client.errors import ShardserveError
 
+from .collector import paused_collector
 from .index import PUBLISHED_FOLDER, published_name
 from .naming import is_named_like_a_shard, printable, without_compression
 
@@ -72,6 +74,15 @@ class Skipped:
 
 class LeftOut(Skipped):
     """A skipped file or folder that holds valid records, or may. Users are warned of these."""
+
+
+class _Examined(NamedTuple):
+    """What is at a path. `content` is None if it cannot be read."""
+
+    path: Path
+    file: File | None
+    content: Content | None
+    published: File | None
 
 
 def walk(
@@ -141,46 +152,51 @@ def _has_records(storage: Storage, path: Path) -> bool:
         return False
     with contextlib.suppress(ShardserveError):  # A temporary object may be gone already.
         return bool(
-            (content := _content(storage, path)) and content.is_shard and not content.is_empty
+            (content := _examine(storage, path).content)
+            and content.is_shard
+            and not content.is_empty
         )
     return False
 
 
 def label_of(path: Path, root: Path) -> str:
-    return printable(path.relative_to(root).as_posix())
+    return printable("/".join(path.parts[len(root.parts) :]) or ".")
 
 
 def named_file(storage: Storage, path: Path, root: Path) -> ShardFile:
     """A file that the user named is a shard, or else damage."""
-    return _shard_file(storage, path, root, _content(storage, path))
+    return _shard_file(_examine(storage, path), root)
 
 
+@paused_collector()
 def choose_shards(
     storage: Storage, paths: Iterable[Path], root: Path, skipped: list[Skipped]
 ) -> list[ShardFile]:
     """The shards among one folder's files, with those that ought to be shards and are not."""
-    reasons = {path: _reason_by_name(path.name) for path in sorted(paths)}
-    candidates = [path for path, reason in reasons.items() if not reason]
-    for path, reason in reasons.items():
-        if reason:
+    candidates = []
+    for path in sorted(paths, key=str):
+        if reason := _reason_by_name(path.name):
             kind = LeftOut if _has_records(storage, path) else Skipped
             skipped.append(kind(label_of(path, root), reason))
-    for path in candidates[:1]:  # Lists the published indexes once, rather than on each thread.
-        _published(storage, storage.file(path))
-    contents = dict(
-        zip(candidates, storage.map(partial(_content, storage), candidates), strict=True)
+        else:
+            candidates.append(path)
+    first = storage.file(candidates[0]) if candidates else None
+    _published(storage, first)  # Lists a store's published indexes once, not on each thread.
+    has_indexes = not (first and first.local_path) or storage.is_dir(
+        first.path.parent / PUBLISHED_FOLDER
     )
+    examined = storage.map(partial(_examine, storage, has_indexes=has_indexes), candidates)
 
-    valid = [path for path, found in contents.items() if found and found.is_shard]
-    filled = [path for path in valid if (found := contents[path]) and not found.is_empty]
-    data = {path for path in filled if not _EVENTS.search(path.name)} or set(filled)
-    patterns = {pattern for path in data for pattern in _patterns(path.name)}
+    filled = [e.path.name for e in examined if (c := e.content) and c.is_shard and not c.is_empty]
+    data = {name for name in filled if not _EVENTS.search(name)} or set(filled)
+    patterns = cache(lambda: {pattern for name in data for pattern in _patterns(name)})
     shards = []
-    for path, content in contents.items():
-        if path not in data and _EVENTS.search(path.name):
+    for file in examined:
+        path, content, is_data = file.path, file.content, file.path.name in data
+        if not is_data and _EVENTS.search(path.name):
             reason = "TensorBoard events"
-        elif path in data or _ought_to_be_a_shard(storage, path, content, patterns):
-            shards.append(_shard_file(storage, path, root, content))
+        elif is_data or _ought_to_be_a_shard(storage, path, content, patterns()):
+            shards.append(_shard_file(file, root))
             continue
         elif content is None or content.is_empty:
             reason = "empty" if content else "unreadable"
@@ -209,18 +225,20 @@ def _published(storage: Storage, found: File | None) -> File | None:
     return found and storage.file(found.path.parent / published_name(found))
 
 
-def _content(storage: Storage, path: Path) -> Content | None:
+def _examine(storage: Storage, path: Path, has_indexes: bool = True) -> _Examined:
     if (found := storage.file(path)) is None:
-        return None
-    if not found.local_path and _published(storage, found):  # This spares a request.
-        return Content("none", is_shard=True)
-    return found.sniff()
+        return _Examined(path, None, None, None)
+    published = _published(storage, found) if has_indexes else None
+    if published and not found.local_path:  # This spares a request.
+        return _Examined(path, found, Content("none", is_shard=True), published)
+    return _Examined(path, found, found.sniff(), published)
 
 
-def _shard_file(storage: Storage, path: Path, root: Path, content: Content | None) -> ShardFile:
-    if not content or not (found := storage.file(path)):
+def _shard_file(examined: _Examined, root: Path) -> ShardFile:
+    path, found, content, published = examined
+    if not content or not found:
         return ShardFile(LocalFile(path), label_of(path, root))  # Indexing it will say why not.
-    return ShardFile(found, label_of(path, root), content.is_empty, _published(storage, found))
+    return ShardFile(found, label_of(path, root), content.is_empty, published)
 
 
 def _patterns(name: str) -> set[str]:

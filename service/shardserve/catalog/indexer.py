@@ -182,7 +182,7 @@ class Indexer:
         if not self.file.source.local_path or not summary.inflated_stamp:
             return True
         with contextlib.suppress(OSError):
-            return _copy_stamp(slot.inflated) == summary.inflated_stamp
+            return copy_stamp(slot.inflated) == summary.inflated_stamp
         return False
 
     def _adopt(self, slot: Slot) -> Indexed | None:
@@ -241,7 +241,7 @@ class Indexer:
                 return self._scan(file, out, compression)
             fault = self._copy(file, compression, slot.inflated)
             copy = stack.enter_context(slot.inflated.open("rb"))
-            return self._scan(copy, out, compression, _copy_stamp(slot.inflated), fault)
+            return self._scan(copy, out, compression, copy_stamp(slot.inflated), fault)
 
     def _new_writer(self, out: BinaryIO, summary: Summary) -> IndexWriter:
         with self.cache.writing():
@@ -368,6 +368,6 @@ def _index_identity(slot: Slot) -> tuple[int, int] | None:
     return None
 
 
-def _copy_stamp(copy: Path) -> str:
+def copy_stamp(copy: Path) -> str:
     status = copy.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"

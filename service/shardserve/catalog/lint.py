@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from .naming import ShardSet, numbered, printable
+from .naming import numbered, printable
 
 _HINT = re.compile(r"(?<![a-zA-Z])(?i:train|test|valid|eval)|Train|Test|Valid|Eval")
 _DIMENSIONS = re.compile(r"(?<![\da-z])\d{2,4}(x\d{2,4}|px|p)(?![\da-z])", re.I)
@@ -20,11 +20,11 @@ def listed(names: Sequence[str]) -> str:
 
 def gaps(file_names: Iterable[str]) -> list[str]:
     """A warning for each `-of-N` set that lacks some of its files."""
-    sets: dict[ShardSet, set[int]] = defaultdict(set)
+    sets: dict[tuple[str, int], set[int]] = defaultdict(set)
     for member in filter(None, map(numbered, file_names)):
-        sets[member[0]._replace(suffix="")].add(member[1])
+        sets[member[0][:2]].add(member[1])
     warnings = []
-    for (stem, total, _), numbers in sets.items():
+    for (stem, total), numbers in sets.items():
         if len(numbers) >= total:
             continue
         first = int(total in numbers and 0 not in numbers)  # Some writers count from one.

@@ -3,11 +3,17 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from natsort import natsort_key
 
 SPLITS = ("train", "val", "valid", "validation", "eval", "dev", "test")
 SEPARATORS = "-_. "
 
+_REMEMBERED_NAMES = 1 << 15
+"""Discovery parses each name many times."""
+_DIGITS = re.compile(r"(\d+)")
 _NUMBERED = re.compile(r"(?P<stem>.*?)[-_.]?(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>.*)", re.S)
 _SHARD_SUFFIX = r"\.(tfrecords?|tfrec|tfr|records?)"
 _COMPRESSION_SUFFIX = r"\.(gz|gzip|zlib|zz|z|deflate|snappy|lz4|bz2|zst|zstd)"
@@ -24,6 +30,15 @@ class ShardSet(NamedTuple):
     suffix: str
 
 
+def natural_key(name: str) -> Any:
+    """natsort's key, in a tenth of the time for the usual name."""
+    if not name.isascii():
+        return natsort_key(name)
+    parts: list[Any] = _DIGITS.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return tuple(parts if parts[-1] else parts[:-1])
+
+
 def is_named_like_a_shard(name: str) -> bool:
     return bool(_LIKE_A_SHARD.search(name))
 
@@ -36,12 +51,14 @@ def without_compression(file_name: str) -> str:
     return re.sub(f"{_COMPRESSION_SUFFIX}$", "", file_name, flags=re.I)
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def numbered(name: str) -> tuple[ShardSet, int] | None:
     if not (match := _NUMBERED.fullmatch(name)):
         return None
     return ShardSet(match["stem"], int(match["total"]), match["suffix"]), int(match["number"])
 
 
+@lru_cache(_REMEMBERED_NAMES)
 def stem_of(file_name: str) -> str:
     """The name without its suffixes and its `0000i-of-N`."""
     if member := numbered(file_name):
@@ -70,6 +87,11 @@ def sets_of(file_names: Iterable[str]) -> dict[ShardSet | None, list[str]]:
 
 
 def word_pattern(words: Iterable[str]) -> re.Pattern[str]:
+    return _word_pattern(tuple(words))
+
+
+@lru_cache(64)
+def _word_pattern(words: tuple[str, ...]) -> re.Pattern[str]:
     longest_first = sorted(words, key=len, reverse=True)
     return re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, longest_first))})(?![a-z])", re.I)
 

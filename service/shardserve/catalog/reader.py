@@ -80,7 +80,10 @@ class Reader:
         self.handle = self._open() if native.enabled else None
 
     def _open(self) -> "native.kernels.Handle":
-        files = [(bytes(s.data.path), bytes(s.slot.index), s.summary.records) for s in self._shards]
+        files = [
+            (bytes(s.data.path), os.fsencode(s.slot.index_name), s.summary.records)
+            for s in self._shards
+        ]
         return native.kernels.open_shards(tuple(files), _max_maps())
 
     def __len__(self) -> int:

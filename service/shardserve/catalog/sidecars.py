@@ -1,5 +1,6 @@
 """Refining a dataset's schema and default specs by the sidecars beside its shards."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +36,10 @@ def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Sp
 
 def _agreed_hints(shards: Sequence[Path], schema: Schema) -> Hints:
     """Shards joined from several folders get hints only if their sidecars say the same."""
-    by_sidecar = {s if sidecar.path_of_own(s).is_file() else s.parent: s for s in shards}
+    by_sidecar = {
+        name if os.path.isfile(f"{name}.{sidecar.NAME}") else name.rpartition("/")[0]: shard  # noqa: PTH113
+        for name, shard in zip(map(str, shards), shards, strict=True)
+    }
     try:
         found = [_read(shard, schema) for shard in by_sidecar.values()]
     except SidecarError as error:

@@ -18,6 +18,7 @@ from shardserve_client.core.source import Description, describe_place
 from shardserve_client.errors import DataError, RequestError
 from shardserve_client.specs import Spec, bind
 
+from .collector import paused_collector
 from .discovery import Found
 from .indexer import Shard
 from .reader import ColumnReader, Reader
@@ -94,6 +95,7 @@ def describe_damage(shard: Shard, damage: Damage) -> str:
     return f"{place}{' once inflated' if shard.summary.inflated_stamp else ''}: {damage.problem}"
 
 
+@paused_collector()
 def take_snapshot(
     found: Found,
     contents: Contents,

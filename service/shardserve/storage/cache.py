@@ -6,6 +6,7 @@ never stands for two contents, whoever shares the cache.
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
 import os
@@ -13,8 +14,8 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakSet, WeakValueDictionary
@@ -37,14 +38,23 @@ class CacheError(ShardserveError):
     status = 507
 
 
-def stamp_of(path: Path) -> str:
+def stamp_of(file: Path | os.stat_result) -> str:
     """Changes with the file. The change time catches a rewrite that restores the other."""
-    status = path.stat()
+    status = file.stat() if isinstance(file, Path) else file
     return digest(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}".encode())
 
 
 def folder_name(shard: Path) -> str:
     return digest(os.fsencode(shard.resolve()))
+
+
+def resolved(paths: Iterable[Path]) -> Iterator[str]:
+    """As `Path.resolve`, but with each folder resolved only once."""
+    real = functools.cache(os.path.realpath)
+    for path in map(str, paths):
+        folder, name = os.path.split(path)
+        is_plain = name not in ("", "..") and not os.path.islink(path)  # noqa: PTH114
+        yield os.path.join(real(folder), name) if is_plain else real(path)  # noqa: PTH118
 
 
 def digest(data: bytes) -> str:
@@ -55,7 +65,8 @@ def digest(data: bytes) -> str:
 class Slot:
     """Where one version of one shard is cached. Its copy is not evicted while this lives."""
 
-    folder: Path
+    root: Path
+    name: str
     stamp: str
     objects: Path
     records: str = ""
@@ -64,7 +75,9 @@ class Slot:
     """Keeps alive the slot by which the cache knows that this version is in use."""
 
     def with_index(self, digest: str) -> "Slot":
-        return replace(self, records=digest[:32], origin=self.origin or self)
+        return Slot(
+            self.root, self.name, self.stamp, self.objects, digest[:32], self.origin or self
+        )
 
     def indexed(self) -> "Slot":
         """With the index that is there, if there is one."""
@@ -75,13 +88,22 @@ class Slot:
         return self
 
     @property
+    def folder(self) -> Path:
+        return self.root / self.name
+
+    @property
     def index(self) -> Path:
-        return self.folder / f"{self.stamp}.{self.records}.index"
+        return Path(self.index_name)
+
+    @property
+    def index_name(self) -> str:
+        """The same as a string, which is several times quicker to make."""
+        return f"{self.root}/{self.name}/{self.stamp}.{self.records}.index"
 
     @property
     def sparse(self) -> Path:
         """Its file in the block cache, if it is an object in a store."""
-        return self.objects / f"{self.folder.name}-{self.stamp}{SPARSE_SUFFIX}"
+        return self.objects / f"{self.name}-{self.stamp}{SPARSE_SUFFIX}"
 
     @property
     def inflated(self) -> Path:
@@ -134,16 +156,16 @@ class Cache:
             ) from error
 
     def slot(self, shard: Path, stamp: str | None = None) -> Slot:
-        return self._own_slot(folder_name(shard), stamp or stamp_of(shard))
+        return self.named_slot(folder_name(shard), stamp or stamp_of(shard))
 
     def adopt(self, slot: Slot) -> Slot:
         """Another process's slot, as one that is in use here."""
-        return self._own_slot(slot.folder.name, slot.stamp).with_index(slot.records)
+        return self.named_slot(slot.name, slot.stamp).with_index(slot.records)
 
-    def _own_slot(self, name: str, stamp: str) -> Slot:
+    def named_slot(self, name: str, stamp: str) -> Slot:
         with _lock:
             if (slot := self._own_slots.get((name, stamp))) is None:
-                slot = Slot(self._shards / name, stamp, self.blocks.folder)
+                slot = Slot(self._shards, name, stamp, self.blocks.folder)
                 self._own_slots[name, stamp] = slot
                 _slots_in_use.add(slot)
         return slot
@@ -151,7 +173,7 @@ class Cache:
     def clear(self, slot: Slot) -> None:
         """Remove what is unfinished, and versions that we do not use. The caller holds the lock."""
         for path in slot.folder.iterdir():
-            is_used = (slot.folder.name, path.name.partition(".")[0]) in self._own_slots
+            is_used = (slot.name, path.name.partition(".")[0]) in self._own_slots
             if path != slot.lock and (path.suffix == ".partial" or not is_used):
                 path.unlink(missing_ok=True)
 

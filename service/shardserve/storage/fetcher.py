@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +43,7 @@ class ShardData:
     compression: Compression
     size: int
 
-    @cached_property
+    @property
     def path(self) -> Path:
         """Where they are read from."""
         if not self.file.local_path:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from .cache import Cache
+from .cache import Cache, resolved
 
 FOLDER = "leases-v1"
 
@@ -33,7 +33,7 @@ class Lease:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = on_failure.enter_context(_create_locked(path))
             on_failure.callback(path.unlink, missing_ok=True)
-            file.write(b"\0".join(bytes(shard.resolve()) for shard in shards))
+            file.write(b"\0".join(map(os.fsencode, resolved(shards))))
             file.flush()
             on_failure.pop_all()
         self._release()

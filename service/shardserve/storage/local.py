@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import io
 import os
 import stat
 import uuid
@@ -35,7 +36,7 @@ class LocalFile:
     def current(self) -> "LocalFile":
         if not stat.S_ISREG((status := self.path.stat()).st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file")
-        return LocalFile(self.path, status.st_size, stamp_of(self.path))
+        return LocalFile(self.path, status.st_size, stamp_of(status))
 
     def open(self, retry: Retry, in_full: bool = False) -> BinaryIO:
         return self.path.open("rb")
@@ -46,7 +47,8 @@ class LocalFile:
             return file.read(stop - start)
 
     def sniff(self) -> Content | None:
-        with contextlib.suppress(OSError), self.path.open("rb") as file:
+        # Unbuffered, as nearly every file is told by its first read.
+        with contextlib.suppress(OSError), io.FileIO(self.path) as file:
             return sniff(file)
         return None
 
@@ -75,16 +77,17 @@ class Disk:
         return path.exists()
 
     def file(self, path: Path) -> LocalFile | None:
-        with contextlib.suppress(OSError, ValueError):
+        try:
             return LocalFile(path).current()
-        return None
+        except (OSError, ValueError):
+            return None
 
     def identity(self, folder: Path) -> tuple[Path, bool]:
         return folder.resolve(), os.path.islink(folder)  # noqa: PTH114
 
     def names(self, folder: Path) -> list[str]:
         with contextlib.suppress(OSError):
-            return [path.name for path in folder.iterdir()]
+            return os.listdir(folder)  # noqa: PTH208
         return []
 
     def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:

@@ -17,7 +17,7 @@ from .leases import leased_shards
 
 PARTS = ("indexes", "inflated", "objects", "converted", "statistics", "filters", "demo")
 
-_OURS = re.compile(r"(shards|objects|converted|statistics|filters|demo)-v\d+")
+_OURS = re.compile(r"(shards|manifests|objects|converted|statistics|filters|demo)-v\d+")
 
 
 @dataclass
@@ -49,7 +49,7 @@ def measure(cache: Cache) -> dict[str, Usage]:
     for item in _items(cache, leased_shards(cache.folder)):
         for path, status in item.files.items():
             shard_part = "inflated" if ".inflated" in path.name else "indexes"
-            part = usage[shard_part if item.kind == "shards" else item.kind]
+            part = usage[shard_part if item.kind in ("shards", "manifests") else item.kind]
             size = min(status.st_size, status.st_blocks * 512)  # A sparse file is mostly holes.
             part.bytes, part.files = part.bytes + size, part.files + 1
             part.in_use += size * item.is_leased
