@@ -48,7 +48,8 @@ def extras_of(batch: Batch, extras: Sequence[str]) -> dict[str, Any]:
     require_unused(extras, batch)
     for extra in extras:
         if getattr(batch, extra) is None:
-            raise RequestError(f"Only a mix has {extra!r}; take it out of extras.")
+            owner = "windows and chunks have" if extra == "steps" else "a mix has"
+            raise RequestError(f"Only {owner} {extra!r}; take it out of extras.")
     return {extra: getattr(batch, extra) for extra in extras}
 
 

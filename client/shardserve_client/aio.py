@@ -2,16 +2,16 @@
 
 import asyncio
 import copy
-import sys
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from .client import Client
 from .core.batch import Batch
 from .core.schema import Schema
+from .core.stages import UNCOUNTED
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .prefetch import Stage
@@ -33,7 +33,7 @@ class _Draft(Dataset):
         vars(self).update(vars(dataset))
         self.has_assumed = self._count is None
         if self._count is None:
-            self._count = sys.maxsize
+            self._count = UNCOUNTED
 
     def _probe(self, specs: Mapping[str, Spec]) -> dict[str, Output]:
         self.has_assumed = True
@@ -52,6 +52,7 @@ class AsyncStream:
         self._open = partial(open_stream, dataset) if draft.has_assumed else None
         """What makes the real stream, while `_stream` is a draft's."""
         self._stages: list[Stage] = []
+        self._loaded: Mapping[str, Any] | None = None
         self._closed, self._wait_seconds = False, 0.0
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -108,6 +109,7 @@ class AsyncStream:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stream.load_state_dict(state)
+        self._loaded = dict(state)
 
     async def close(self) -> None:
         self._closed = True
@@ -118,7 +120,7 @@ class AsyncStream:
     def _adopt(self, stream: Stream) -> None:
         """Replace the draft's stream, keeping what was done to it. Another task may be first."""
         if self._open:
-            stream.load_state_dict(self.state_dict())
+            stream.load_state_dict(self._loaded or self.state_dict())
             for stage in self._stages:
                 stream.map(*stage)
             if self._closed:
@@ -193,6 +195,23 @@ class AsyncDataset:
 
     def rename(self, names: Mapping[str, str | None]) -> "AsyncDataset":
         return AsyncDataset(self._dataset.rename(names))
+
+    def windows(
+        self,
+        ranges: Mapping[str, Sequence[int]],
+        stride: int = 1,
+        edges: Literal["repeat", "zeros", "drop"] = "repeat",
+    ) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.windows(ranges, stride, edges))
+
+    def chunks(
+        self,
+        features: str | Sequence[str],
+        length: int,
+        separator: float | Mapping[str, float] | None = None,
+        overlap: int = 0,
+    ) -> "AsyncDataset":
+        return AsyncDataset(self._dataset.chunks(features, length, separator, overlap))
 
     def specs(self) -> dict[str, Spec]:
         return self._dataset.specs()

@@ -2,17 +2,19 @@
 
 import copy
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from .core import views
+from .core import rows, views
 from .core.arguments import one_of, whole_number
 from .core.batch import BatchBuilder
+from .core.builders import choose_builder
 from .core.columns import Array
 from .core.display import Table, counted
-from .core.packing import Pack, PackedBuilder
+from .core.packing import Pack
 from .core.plan import Plan, ResumePoint, WireView
 from .core.reshaping import rename_features
 from .core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
@@ -26,6 +28,7 @@ from .stream import Stream
 
 PREFETCH_BYTES = 64 << 20
 _PROBED_RECORDS = 32
+_UNKNOWN_TO_SERVER = re.compile(r"Input tag '(windows|chunks)'|mix\.(stages): Extra inputs")
 
 
 class Dataset:
@@ -63,7 +66,13 @@ class Dataset:
     def __len__(self) -> int:
         if self._count is None:
             view = WireView(self._view).pinned([stored.schema for stored in self._stored])
-            self._count = self._source.count_records(self._reuse(view))
+            try:
+                self._count = self._source.count_records(self._reuse(view))
+            except RequestError as error:
+                if not (found := _UNKNOWN_TO_SERVER.search(str(error))):
+                    raise
+                message = f"The server is too old for {found[1] or found[2]}; upgrade it."
+                raise RequestError(message, error.code) from error
         return self._count
 
     def __repr__(self) -> str:
@@ -146,6 +155,34 @@ class Dataset:
         view = views.extend(self._view, {"op": "rename", "names": names})
         return self._derive(view, _description=description, _count=self._count)
 
+    def windows(
+        self,
+        ranges: Mapping[str, Sequence[int]],
+        stride: int = 1,
+        edges: Literal["repeat", "zeros", "drop"] = "repeat",
+    ) -> Self:
+        """A row for every `stride`-th step of each record, with the steps around it.
+
+        `ranges` gives features their half-open ranges of steps, such as `{"action": (0, 8)}`, and
+        the first decides a record's steps. Beyond its ends a window repeats the nearest step, has
+        zeros, or is dropped; see `batch.valid` and `batch.steps`.
+        """
+        return self._cut(rows.windows_op(ranges, stride, edges, self._description.preset))
+
+    def chunks(
+        self,
+        features: str | Sequence[str],
+        length: int,
+        separator: float | Mapping[str, float] | None = None,
+        overlap: int = 0,
+    ) -> Self:
+        """The records' values joined end to end, and cut into rows of `length`. The last is padded.
+
+        `separator` follows each record; a dict gives each feature its own. A row begins with the
+        last `overlap` values of the one before. Batches are laid out as under `pack`.
+        """
+        return self._cut(rows.chunks_op(features, length, separator, overlap))
+
     def specs(self) -> dict[str, Spec]:
         """The specs that `batches` uses when given no features."""
         return choose_specs(None, self.schema, self._description.preset)
@@ -205,6 +242,8 @@ class Dataset:
         if bucket_by is not None:
             if pack is not None:
                 raise RequestError("pack leaves no padding for bucket_by to save; give only one.")
+            if builder.pack:
+                raise RequestError("Chunks leave no padding for bucket_by to save.")
             if views.text("bucket_by", bucket_by) not in builder.specs:
                 find_feature(self.schema, bucket_by)
             plan = replace(plan, bucket_by=bucket_by)
@@ -221,6 +260,12 @@ class Dataset:
     def _extend(self, op: Mapping[str, Any]) -> Self:
         return self._derive(views.extend(self._view, op))
 
+    def _cut(self, op: Mapping[str, Any]) -> Self:
+        self._require_undamaged()
+        schema, preset = rows.cut_features(self.schema, self._description.preset, rows.kind_of(op))
+        description = replace(self._description, schema=schema, preset=preset)
+        return self._derive(views.extend(self._view, op), _description=description)
+
     def _derive(self, view: views.View, **changes: Any) -> Self:
         self._require_undamaged()
         derived = self._uncounted(view)
@@ -236,11 +281,10 @@ class Dataset:
 
     def _builder(self, features: Features, pack: Pack | None = None) -> BatchBuilder:
         specs = choose_specs(features, self.schema, self._description.preset)
+        specs = rows.fit_specs(specs, self.schema)
         if probes := {name: probe for name, spec in specs.items() if (probe := spec._probe())}:
             specs |= {name: specs[name]._settled(out) for name, out in self._probe(probes).items()}
-        if pack is None:
-            return BatchBuilder(specs, self.schema, *self._locators)
-        return PackedBuilder(pack, specs, self.schema, *self._locators)
+        return choose_builder(specs, self.schema, pack, *self._locators)
 
     def _probe(self, specs: Mapping[str, Spec]) -> dict[str, Output]:
         """The first records' outputs, for specs whose type only the data can tell."""
@@ -260,7 +304,8 @@ class Dataset:
     def _plan(self, builder: BatchBuilder, schedule: Schedule, start: ResumePoint) -> Plan:
         features = {name: spec_to_json(spec._for_server()) for name, spec in builder.specs.items()}
         layouts = {name: binding.layouts for name, binding in builder.bindings.items()}
-        return Plan(WireView(self._view), schedule, start, features, layouts, pack=builder.pack)
+        pack = {} if rows.rows_of(self.schema) else builder.pack  # The view packs its chunks.
+        return Plan(WireView(self._view), schedule, start, features, layouts, pack=pack)
 
     def _pinned(self, plan: Plan) -> Plan:
         plan = plan.pinned([stored.schema for stored in self._stored])

@@ -1,25 +1,34 @@
 """Mixes: datasets that draw from several others by weight."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .aio import AsyncDataset
 from .core import views
 from .core.arguments import whole_number
 from .core.reshaping import merge_presets, merge_schemas
 from .core.source import Description
+from .core.stages import stages_json
 from .dataset import Dataset
 from .errors import RequestError
 
 D = TypeVar("D", Dataset, AsyncDataset)
 
 
-def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int = 0) -> D:
+def mix(
+    sources: Iterable[tuple[D, float]],
+    length: int | None = None,
+    seed: int = 0,
+    stages: Mapping[int, Sequence[float]] | None = None,
+) -> D:
     """A dataset that draws records from each source in proportion to its weight.
 
     An epoch has `length` records, or as many as the sources together. Each source goes on from
     where the last epoch left it, and starts again, reshuffled, when it runs out.
+
+    `stages` gives other weights from a row of the stream on, counted through the epochs. A state
+    loads under any stages that agree up to its position.
     """
     is_pairs = isinstance(sources, Iterable) and not isinstance(sources, Dataset | AsyncDataset)
     pairs = list(sources.items() if isinstance(sources, Mapping) else sources) if is_pairs else []
@@ -37,7 +46,10 @@ def mix(sources: Iterable[tuple[D, float]], length: int | None = None, seed: int
     if length is not None:
         length = whole_number("length", length, 1, views.MAX_MIX_LENGTH)
     weighted = [{"view": p._view, "weight": w} for p, w in zip(parts, weights, strict=True)]
-    view = {"mix": {"sources": weighted, "length": length, "seed": views.seed_number(seed)}}
+    options: dict[str, Any] = {"length": length, "seed": views.seed_number(seed)}
+    if stages is not None and (listed := stages_json(stages, len(parts))):
+        options["stages"] = listed
+    view = {"mix": {"sources": weighted, **options}}
     schema = merge_schemas([part.schema for part in parts])
     description = Description(
         "+".join(part.name for part in parts),

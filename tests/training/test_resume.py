@@ -30,7 +30,7 @@ SIZES = st.tuples(st.integers(1, 7), st.integers(1, 3))
 def small_windows(monkeypatch):
     """So that small data crosses many windows' edges."""
     monkeypatch.setattr(bucketing, "WINDOW_STEPS", 3)
-    monkeypatch.setattr(packing, "MAX_WINDOW", 20)
+    monkeypatch.setattr("shardserve_client.core.windowing.MAX_PACKING_SPAN", 20)
     monkeypatch.setattr(packing, "_windows", packing.Memo(1 << 20))
     monkeypatch.setattr("shardserve.pipeline.job._packed_steps", packing.Memo(1 << 20))
 

@@ -19,8 +19,8 @@ SOURCES = ":sources"
 DATASETS = ":datasets"
 
 # The attributes of a batch that hold an array, and those that hold one for each feature.
-PER_ROW = ("mask", "indices", "sources")
-PER_FEATURE = ("lengths", "present", "transforms", "starts", "segment_ids", "positions")
+PER_ROW = ("mask", "indices", "sources", "steps")
+PER_FEATURE = ("lengths", "present", "transforms", "starts", "segment_ids", "positions", "valid")
 
 
 class Batch(dict[str, Any]):
@@ -48,7 +48,11 @@ class Batch(dict[str, Any]):
     segment_ids: dict[str, NDArray[np.int64]]
     """For packed features, which of its row's records each item is from: 1, 2, ...; or else 0."""
     positions: dict[str, NDArray[np.int64]]
-    """For packed features, each item's place in its own record."""
+    """For packed features and chunks, each item's place in its segment."""
+    steps: NDArray[np.int64] | None
+    """For windows, each row's own step; for chunks, where it begins in its first record."""
+    valid: dict[str, NDArray[np.bool_]]
+    """For the features of windows, `[B, W]`: False beyond the record's ends."""
 
     def with_features(self, features: Mapping[str, Any]) -> Self:
         """A batch of other features, with this one's mask, indices, state and the rest."""
@@ -63,8 +67,8 @@ class Batch(dict[str, Any]):
         uses apart. A mix repeats records, so there it also depends on the row's place.
         """
         columns = [self.indices, *(places[:, 0] for places in self.positions.values())]
-        if (steps := getattr(self, "steps", None)) is not None:
-            columns.append(steps)
+        if self.steps is not None:
+            columns.append(self.steps)
         if self.sources is not None:
             rows = len(self.mask)
             columns += [self.sources, np.arange(rows), np.full(rows, self.state["position"])]
@@ -104,6 +108,7 @@ class BatchBuilder:
         batch.epoch = int(frame.metadata["epoch"])
         batch.lengths, batch.present, batch.transforms, batch.errors = {}, {}, {}, {}
         batch.starts, batch.segment_ids, batch.positions = {}, {}, {}
+        batch.steps, batch.valid = None, {}
         sources = frame.tensors.get(SOURCES)
         batch.sources = None if sources is None else np.where(batch.mask, sources, -1)
         with self._buffers.in_use():

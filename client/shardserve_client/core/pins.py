@@ -81,6 +81,8 @@ def _pinned_view(view: View, uses: _Uses, schemas: Iterator[Schema]) -> View:
 def _uses_of(op: Mapping[str, Any]) -> _Uses:
     if op["op"] == "rename":
         return [(old, _Use()) for old in op["names"]]
+    if op["op"] in ("windows", "chunks"):
+        return [(name, _Use(chooses=True)) for name in op["features"]]
     if "by" in op:
         return [(op["by"], _Use(chooses=True))]
     names, measured, strings = mentions(op.get("expression") or op.get("among") or "")

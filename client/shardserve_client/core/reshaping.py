@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import RequestError, unknown_name
 from ..specs import Boxes, Fixed, Spec, VarLen, bind, infer_spec
+from .rows import merged_rows, renamed_rows
 from .schema import Feature, Schema, disagreement
 
 _NAMING_OPTIONS = ("key", "shape", "stored_shape", "row_lengths", "image")
@@ -34,7 +35,7 @@ def rename_features(
     pairs = [(names.get(name, name), feature) for name, feature in schema.items()]
     features = [replace(feature, name=new) for new, feature in pairs if new is not None]
     _require_distinct(feature.name for feature in features)
-    renamed = Schema(schema.kind, features, schema.truncated)
+    renamed = renamed_rows(schema, Schema(schema.kind, features, schema.truncated), names)
 
     conflicts = {names.get(name, name): fault for name, fault in schema._conflicts.items()}
     schema = Schema(schema.kind, schema.values())  # Following a spec does not read its feature.
@@ -97,7 +98,7 @@ def merge_schemas(schemas: Sequence[Schema]) -> Schema:
     kind = max(schema.kind for schema in schemas)
     merged = Schema(kind, features, any(schema.truncated for schema in schemas))
     merged._conflicts = conflicts
-    return merged
+    return merged_rows(schemas, merged)
 
 
 def merge_presets(

@@ -9,6 +9,7 @@ from ..errors import MismatchError, RequestError
 from . import pins, views
 from .arguments import whole_number
 from .plan import Plan, ResumePoint
+from .stages import stages_reached
 
 STATE_VERSION = 1
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
@@ -23,6 +24,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
     """All that decides the order. The batch size, the world size and the features do not."""
     optional = {
         "view": plan.view.summary,
+        "stages": views.open_stages(plan.view.document),
         "block_size": plan.block_size,
         "bucket_by": plan.bucket_by,
         "pack": ", ".join(_packed_feature(plan, name) for name in sorted(plan.pack)),
@@ -83,7 +85,7 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
         raise RequestError(f"This is not a stream's state: {state!r:.200}.")
     identity = identity_of(plan)
     names = dict.fromkeys([*identity, *_OPTIONAL, *_PINNED])
-    differing = [n for n in names if state.get(n) != identity.get(n)]
+    differing = [n for n in names if state.get(n) != identity.get(n) and n != "stages"]
     differing = [n for n in differing if n in state or n not in _PINNED]
     if "measured" in state and "bucket_by" in state and "bucket_by" in identity:
         differing = [n for n in differing if n != "bucket_by"]  # That is only the output's name.
@@ -95,12 +97,20 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
     if window is not None and not re.fullmatch(WINDOW_PATTERN, str(window)):
         raise RequestError(f"The state's window is garbled: {window!r:.80}.")
     began = state.get("wrapped_from")
-    return ResumePoint(
+    point = ResumePoint(
         whole_number("The state's epoch", state["epoch"]),
         whole_number("The state's position", state["position"], 0, plan.schedule.records - 1),
         window,
         wrapped_from=None if began is None else whole_number("The state's wrapped_from", began),
     )
+    saved, own = (stages_reached(one.get("stages"), plan, point) for one in (state, identity))
+    if saved != own:
+        raise MismatchError(
+            f"The state is from other data: its stages so far are {saved!r}, not {own!r}. Only "
+            "those that it has not reached may change.",
+            "state_mismatch",
+        )
+    return point
 
 
 def require_within(point: ResumePoint, plan: Plan) -> None:

@@ -20,6 +20,7 @@ MAX_OPS = 256
 MAX_MIX_LENGTH = 1 << 62
 
 _MAX_SUMMARY = 240
+_ON_EACH_SOURCE = ("where", "sample", "split", "rename")
 
 
 def extend(view: View, op: Mapping[str, Any]) -> View:
@@ -140,7 +141,17 @@ def splits_overlap(view: View) -> bool:
 
 def summary(view: View) -> str:
     """What decides a view's records, short and readable. States hold it, so it may never change."""
-    return abridged(_spell(view))
+    return abridged(_spell(view, has_stages=not open_stages(view)))
+
+
+def open_stages(view: View) -> str:
+    """The stages of a mix that a stream reads on through, which `summary` leaves out."""
+    is_open = all(op["op"] in _ON_EACH_SOURCE for op in view.get("ops", ()))
+    return spell_stages(view.get("mix", {})) if is_open else ""
+
+
+def spell_stages(mix: Mapping[str, Any]) -> str:
+    return "; ".join(f"from {s['start']}: {s['weights']}" for s in mix.get("stages", ()))
 
 
 def abridged(whole: str) -> str:
@@ -150,7 +161,7 @@ def abridged(whole: str) -> str:
     return f"{whole[: _MAX_SUMMARY - 40]}... {digest}"
 
 
-def _spell(view: View) -> str:
+def _spell(view: View, has_stages: bool = True) -> str:
     ops = list(view.get("ops", ()))
     while ops and ops[-1]["op"] == "rename":
         ops.pop()
@@ -159,6 +170,7 @@ def _spell(view: View) -> str:
         parts = [
             f"{source['weight']} of {_spell(source['view']) or 'all'}" for source in mix["sources"]
         ]
+        parts += [spell_stages(mix)] if has_stages and mix.get("stages") else []
         words.append(f"mix({', '.join(parts)}, length={mix['length']}, seed={mix['seed']})")
     for op in ops:
         options = [f"{name}={op[name]!a}" for name in sorted(op) if name != "op"]

@@ -21,7 +21,7 @@ class Shaper:
         if not job.plan.decode or job.plan.layouts:
             raise RequestError("decode=false and layouts are only for readers of frames.")
         self._job, self._copies, self._builder = job, copies, job.builder()
-        self._packed_bytes = _PACKED_ITEM_BYTES * sum(job.plan.pack.values())
+        self._packed_bytes = _PACKED_ITEM_BYTES * sum(self._builder.pack.values())
         row_bytes = sum(map(_declared_values, job.specs.values())) + self._packed_bytes
         require_within_limit(copies * row_bytes * job.plan.batch_size, job.plan.batch_size)
 
@@ -51,6 +51,8 @@ def columns_of(batch: Batch) -> dict[str, Any]:
     extras = {":index": batch.indices}
     if batch.sources is not None:
         extras[":source"] = batch.sources
+    if batch.steps is not None:
+        extras[":step"] = batch.steps
     for part in PER_FEATURE:
         extras |= {f"{name}:{part}": values for name, values in getattr(batch, part).items()}
     for name in extras.keys() & batch.keys():

@@ -10,6 +10,7 @@ from shardserve_client.core import wire
 from shardserve_client.core.batch import DATASETS, SOURCES
 from shardserve_client.core.columns import Column
 from shardserve_client.core.packing import ROW_SIZES
+from shardserve_client.core.rows import RECORD_STEPS, STEPS
 from shardserve_client.core.schedule import Step
 
 from .views.selection import Numbers
@@ -25,7 +26,7 @@ class Rows:
     real: int
     """How many of the records are not padding."""
     row_sizes: Numbers | None = None
-    """With packing, the records in each row."""
+    """With packing, the records in each row; with chunks, the segments."""
     next_window: str | None = None
     """With bucketing, the window that the step leaves unfinished."""
 
@@ -44,6 +45,9 @@ class BatchColumns:
     datasets: Numbers | None = None
     sources: Numbers | None = None
     """In a mix, the stored dataset and the source of each record."""
+    steps: Numbers | None = None
+    record_steps: Numbers | None = None
+    """For windows and segments of chunks, where each lies in its record, and that one's length."""
 
     def to_frame(self) -> wire.Frame:
         rows, step = self.rows, self.rows.step
@@ -59,6 +63,7 @@ class BatchColumns:
         names = _tensor_names(tuple(outputs), tuple(map(len, outputs.values())))
         parts = chain(
             (rows.row_sizes, self.indices, self.datasets, self.sources),
+            (self.steps, self.record_steps),
             *chain.from_iterable(outputs.values()),
             [rows.cursors if self.needs_decoding else None],
         )
@@ -75,7 +80,7 @@ def plain_tensor_names(outputs: Mapping[str, Sized]) -> tuple[bytes, ...]:
 @lru_cache(maxsize=32)
 def _tensor_names(outputs: tuple[str, ...], column_counts: tuple[int, ...]) -> list[str]:
     """A name for each part that `to_frame` lists. A stream's frames all have the same."""
-    names = [ROW_SIZES, wire.INDICES, DATASETS, SOURCES]
+    names = [ROW_SIZES, wire.INDICES, DATASETS, SOURCES, STEPS, RECORD_STEPS]
     for output, count in zip(outputs, column_counts, strict=True):
         names += (name for number in range(count) for name in wire.tensor_names(output, number))
     return [*names, wire.PLACES]

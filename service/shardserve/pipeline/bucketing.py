@@ -13,9 +13,10 @@ import numpy as np
 
 from shardserve.execution.memo import Memo
 from shardserve_client.core.schedule import Cursor, Step
+from shardserve_client.core.windowing import window_around
 from shardserve_client.errors import RequestError
 
-from .lengths import Lengths, window_around
+from .lengths import Lengths
 from .permutation import permute
 from .shuffle import draw
 from .views.selection import Numbers

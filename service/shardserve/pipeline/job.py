@@ -18,19 +18,21 @@ from shardserve.execution.meter import meter
 from shardserve_client.core import wire
 from shardserve_client.core.arguments import whole_number
 from shardserve_client.core.batch import BatchBuilder
+from shardserve_client.core.builders import choose_builder
 from shardserve_client.core.columns import Layout, offsets_of
-from shardserve_client.core.packing import PackedBuilder
+from shardserve_client.core.rows import fit_specs, rows_of
 from shardserve_client.core.schedule import MAX_EVERY, Cursor, Schedule, Step
+from shardserve_client.core.schema import find_feature
 from shardserve_client.core.views import joint_fingerprint
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
 
 from .batch import BatchColumns, Rows, plain_tensor_names
 from .bucketing import Bucketer
+from .fetching import fetch_step
 from .lengths import Lengths
 from .packing import Packer
 from .plan import Plan
-from .prefetch import prefetcher_of
 from .shuffle import Shuffle
 from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
@@ -50,7 +52,7 @@ class Job:
         self.plan = plan
         self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
         self._view = view = resolve(plan.view, partial(_find, data, plan))
-        self._prefetcher = prefetcher_of(view, self._shuffle)
+        self._prefetcher = fetch_step(view, self._shuffle)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
         self.fingerprint = joint_fingerprint([snapshot.fingerprint for snapshot in self.snapshots])
@@ -65,6 +67,9 @@ class Job:
         edges = pairwise(accumulate(map(len, layouts.values()), initial=0))
         self._spans = {name: slice(*span) for name, span in zip(layouts, edges, strict=True)}
         flat = [layout for columns in layouts.values() for layout in columns]
+        self._rows = rows_of(table.schema)
+        self._has_chunks = self._rows is not None and self._rows.name == "chunks"
+        self._check_rows(flat)
         self._read = table.reader(flat, plan.compact)
         decoders = Decoders(self.specs, layouts, plan.seed, view.key)
         self._decoders = decoders if plan.decode else None
@@ -124,6 +129,8 @@ class Job:
             claim(2 * rows.cursors.nbytes)
             self._prefetcher.fetch(rows.cursors)
             records = self._records(rows.cursors)
+            if self._has_chunks:
+                rows, records = self._segments(rows, records)
             columns = self._read(records)
             meter.records += count
             meter.read_seconds += time.perf_counter() - began
@@ -132,7 +139,7 @@ class Job:
         for name in decoded:
             del stored[name]
         batch = BatchColumns(rows, records, stored, decoded, self._leaves_decoding)
-        return self._with_origins(batch) if self.plan.view.mix else batch
+        return self._with_origins(batch) if self.plan.view.mix or self._rows else batch
 
     def read_frames(
         self, steps: Sequence[Step], describe: Callable[[int], tuple[bytes, ...]]
@@ -165,9 +172,17 @@ class Job:
     def builder(self) -> BatchBuilder:
         """Makes batches of this job's frames, as the client would."""
         locators = [partial(_locate, snapshot) for snapshot in self.snapshots]
-        if self.plan.pack:
-            return PackedBuilder(self.plan.pack, self.specs, self.schema, *locators)
-        return BatchBuilder(self.specs, self.schema, *locators)
+        return choose_builder(self.specs, self.schema, self.plan.pack or None, *locators)
+
+    def _check_rows(self, layouts: Sequence[Layout]) -> None:
+        if not (rows := self._rows):
+            return
+        if self.plan.pack or (self._has_chunks and self.plan.bucket_by is not None):
+            option = "pack" if self.plan.pack else "bucket_by"
+            raise RequestError(f"{option} arranges records, but these rows are {rows}.")
+        for layout in layouts:
+            if layout.key in rows.spans:  # A mix's sources may differ in the size of a step.
+                find_feature(self.schema, layout.key)
 
     def _once(self, purpose: str, compute: Callable[[], Sequence[int]]) -> list[int]:
         """Numbers that all ranks of the plan share."""
@@ -218,12 +233,21 @@ class Job:
             records[start:stop] = self._view.records(records[start:stop], epoch, self._shuffle)
         return records
 
+    def _segments(self, rows: Rows, chunks: Numbers) -> tuple[Rows, Numbers]:
+        """The segments of chunks are read and sent as the records of packed rows are."""
+        segments, owners = self._view.table.segments(chunks)
+        real = int(np.searchsorted(owners, rows.real))
+        return Rows(rows.step, rows.cursors[owners], real, np.bincount(owners)), segments
+
     def _with_origins(self, batch: BatchColumns) -> BatchColumns:
-        """Say which source and stored dataset each record of a mix is from."""
-        starts = offsets_of(np.array([snapshot.records for snapshot in self.snapshots]))
-        batch.datasets = np.searchsorted(starts, batch.indices, "right") - 1
-        batch.sources = np.searchsorted(self._view.table.starts, batch.indices, "right") - 1
-        batch.indices = batch.indices - starts[batch.datasets]
+        """Say which stored record each row is from; for a mix, which source and stored dataset."""
+        batch.indices, sources, batch.steps, batch.record_steps = self._view.table.origins(
+            batch.indices
+        )
+        if self.plan.view.mix:
+            starts = offsets_of(np.array([snapshot.records for snapshot in self.snapshots]))
+            batch.datasets = np.searchsorted(starts, batch.indices, "right") - 1
+            batch.indices, batch.sources = batch.indices - starts[batch.datasets], sources
         return batch
 
 
@@ -242,7 +266,7 @@ def _specs(plan: Plan, table: Table) -> dict[str, Spec]:
     features: Any = plan.features
     if isinstance(features, dict):
         features = {name: spec_from_json(spec) for name, spec in features.items()}
-    specs = choose_specs(features, table.schema, table.preset)
+    specs = fit_specs(choose_specs(features, table.schema, table.preset), table.schema)
     for name in plan.layouts.keys() - specs.keys():
         raise RequestError(f"layouts has {name!r}, which features does not.")
     return specs

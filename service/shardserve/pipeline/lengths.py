@@ -6,7 +6,7 @@ import numpy as np
 
 from shardserve_client.core.schema import find_feature
 
-from .prefetch import prefetcher_of
+from .fetching import fetch_step
 from .scan import Scan
 from .shuffle import Shuffle
 from .views.feature_column import FeatureColumn, layout_of
@@ -29,7 +29,7 @@ class Lengths:
     ) -> None:
         self.count, self.shuffle = view.count, shuffle
         self.key = (view.key, shuffle, tuple(names), tuple(of_values), unit)
-        self._view, self._prefetcher = view, prefetcher_of(view, shuffle)
+        self._view, self._prefetcher = view, fetch_step(view, shuffle)
         self._features = [
             measured_in(find_feature(view.table.schema, name), unit) for name in names
         ]
@@ -49,11 +49,3 @@ class Lengths:
                 values = FeatureColumn(self._features[row], column)
                 lengths[row, at:end] = values.counts if self._of_values[row] else values.lengths()
         return lengths
-
-
-def window_around(position: int, origin: int, end: int, span: int) -> tuple[int, int]:
-    """Windows of `span` run from `origin` to `end`. A small last one joins the one before."""
-    last = max((end - origin + span // 2) // span - 1, 0)
-    number = min((position - origin) // span, last)
-    start = origin + number * span
-    return start, end if number == last else start + span

@@ -19,17 +19,16 @@ from shardserve_client.core.columns import Layout, offsets_of
 from shardserve_client.core.packing import packed_lengths
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.schedule import Cursor, Schedule, Step
+from shardserve_client.core.windowing import packing_span, window_around
 from shardserve_client.errors import RequestError
 from shardserve_client.specs import Spec
 
 from .batch import Rows
-from .lengths import Lengths, window_around
+from .lengths import Lengths
 from .permutation import permute
 from .shuffle import Shuffle
 from .views.mix import Epochs
 from .views.selection import Numbers
-
-MIN_WINDOW, MAX_WINDOW = 1 << 14, 1 << 20
 
 _windows: Memo[Ragged] = Memo(256 << 20)
 
@@ -52,7 +51,7 @@ class Packer:
         self._lengths = Lengths(view, shuffle, [str(column.key) for column in columns], of_values)
         self._schedule = schedule
         self._capacity = max(pack.values())
-        self._span = min(max(MIN_WINDOW, 2 * self._capacity), MAX_WINDOW)
+        self._span = packing_span(self._capacity)
         self._measures = tuple(
             (
                 math.prod(getattr(specs[name], "shape", ())) if is_counted else 1,

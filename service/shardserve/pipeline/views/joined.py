@@ -1,6 +1,7 @@
 """Several tables read as one."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -8,10 +9,11 @@ from shardserve.execution.executor import executor
 from shardserve_client.core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.reshaping import merge_presets, merge_schemas
+from shardserve_client.core.rows import rows_of
 
 from .ops import key_of
-from .selection import Numbers
-from .tables import Classes, Read, Table
+from .selection import Numbers, groups
+from .tables import Classes, Origins, Read, Table
 
 _LONG_ROW = 128
 
@@ -22,6 +24,7 @@ class JoinedTable(Table):
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         self.starts = offsets_of(np.array([table.records for table in tables]))
+        self.records = int(self.starts[-1])
         self.key = key_of([table.key for table in tables])
         self.schema = merge_schemas([table.schema for table in tables])
         self.preset = merge_presets([(table.schema, table.preset) for table in tables], self.schema)
@@ -37,22 +40,50 @@ class JoinedTable(Table):
         readers = [shared[table.key, *table.snapshots] for table in self._tables]
 
         def read(records: Numbers) -> list[Column]:
-            owners = np.searchsorted(self.starts, records, "right") - 1
-            by_owner = np.argsort(owners, kind="stable")
-            parts: list[list[Column]] = []
-            for rows in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1):
-                executor.checkpoint()
-                owner = owners[rows[0]]
-                parts.append(readers[owner](records[rows] - self.starts[owner]))
-            if len(parts) == 1:
-                return parts[0]
-            order = np.argsort(by_owner)
-            return [
-                _reorder(_concatenate(columns, layout), layout, order)
-                for layout, *columns in zip(layouts, *parts, strict=True)
-            ]
+            parts = groups(self.starts, records)
+            found = [(rows, readers[n](records[rows] - self.starts[n])) for n, rows in parts]
+            return interleave(found, layouts)
 
         return read
+
+    def origins(self, rows: Numbers) -> Origins:
+        if not rows_of(self.schema):
+            return super().origins(rows)
+        found = np.empty((len(Origins._fields), len(rows)), np.int64)
+        for source, own in groups(self.starts, rows):
+            records, _, *rest = self._tables[source].origins(rows[own] - self.starts[source])
+            found[0, own], found[1, own] = self._first_records[source] + records, source
+            found[2:, own] = rest
+        return Origins(*found)
+
+    def segments(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+        parts = []
+        for source, own in groups(self.starts, rows):
+            segments, owners = self._tables[source].segments(rows[own] - self.starts[source])
+            parts.append((self.starts[source] + segments, own[owners]))
+        segments, owners = np.concatenate(parts, axis=1)
+        order = np.argsort(owners, kind="stable")
+        return segments[order], owners[order]
+
+    def stored_names(self, name: str) -> list[str]:
+        return [stored for table in self._tables for stored in table.stored_names(name)]
+
+    @cached_property
+    def _first_records(self) -> Numbers:
+        return offsets_of(np.array([sum(s.records for s in t.snapshots) for t in self._tables]))
+
+
+def interleave(
+    parts: Sequence[tuple[Numbers, list[Column]]], layouts: Sequence[Layout]
+) -> list[Column]:
+    """One batch's columns, from those of some of its rows each. A part's rows are in order."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.argsort(np.concatenate([rows for rows, _ in parts]))
+    return [
+        _reorder(_concatenate(columns, layout), layout, order)
+        for layout, *columns in zip(layouts, *(columns for _, columns in parts), strict=True)
+    ]
 
 
 def _agreed(sources: Sequence[Classes]) -> Classes:

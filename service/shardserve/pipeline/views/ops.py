@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -11,7 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WrapValida
 
 from shardserve.execution.executor import executor
 from shardserve_client.core.arguments import MAX_INT64
+from shardserve_client.core.packing import MAX_ROW_LENGTH
+from shardserve_client.core.rows import MAX_OFFSET
 from shardserve_client.core.schema import ValueType
+from shardserve_client.core.stages import MAX_STAGES
 from shardserve_client.core.views import MAX_MIX_LENGTH, MAX_OPS
 
 from .selection import Numbers
@@ -20,6 +24,8 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Integer = Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64)]
 IndexList = Annotated[list[Integer], Field(fail_fast=True)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Offset = Annotated[int, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)]
+Separator = Integer | Annotated[float, Field(allow_inf_nan=False)]
 Unit = Literal["bytes", "strings", "steps"]
 
 MAX_ENTRIES = 1 << 16
@@ -151,7 +157,52 @@ class Rename(_Op):
     names: dict[str, str | None] = Field(description="New names by old; null drops a feature.")
 
 
-Op = Annotated[Where | Sample | Split | Slice | Indices | Rename, Field(discriminator="op")]
+class Windows(_Op):
+    """A row for each step of each record, with the steps around it."""
+
+    op: Literal["windows"] = "windows"
+    features: dict[str, tuple[Offset, Offset]] = Field(
+        min_length=1, description="Half-open ranges of steps. The first gives a record's steps."
+    )
+    stride: int = Field(1, ge=1, le=MAX_OFFSET, description="Steps from one row to the next.")
+    edges: Literal["repeat", "zeros", "drop"] = "repeat"
+    step_size: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_INT64,
+        description="Values a step in the first feature, whatever its spec.",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(start >= stop for start, stop in self.features.values()):
+            raise ValueError("a range is empty; they are half open, so [0, 1] is one step")
+        return self
+
+
+class Chunks(_Op):
+    """The records' values, joined end to end and cut into rows of one length."""
+
+    op: Literal["chunks"] = "chunks"
+    features: list[str] = Field(min_length=1, max_length=MAX_ENTRIES, fail_fast=True)
+    length: int = Field(ge=1, le=MAX_ROW_LENGTH)
+    separators: Annotated[list[Separator], Field(fail_fast=True)] | None = Field(
+        None, description="For each feature, the value that follows each record."
+    )
+    overlap: int = Field(0, ge=0, description="Values of a row that the next one repeats.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.overlap >= self.length:
+            raise ValueError("overlap must be less than length")
+        if self.separators is not None and len(self.separators) != len(self.features):
+            raise ValueError("there must be a separator for each feature")
+        return self
+
+
+Op = Annotated[
+    Where | Sample | Split | Slice | Indices | Rename | Windows | Chunks, Field(discriminator="op")
+]
 
 
 class Pin(Strict):
@@ -211,17 +262,29 @@ class WeightedView(Strict):
     weight: Weight
 
 
+class Stage(Strict):
+    """The weights of a mix from one row of its stream on."""
+
+    start: int = Field(ge=0, le=MAX_INT64, description="Counted through the epochs.")
+    weights: list[Weight] = Field(fail_fast=True)
+
+
 class Mix(Strict):
     """Several views, drawn from by weight."""
 
     sources: list[WeightedView] = Field(min_length=1, fail_fast=True)
     length: int | None = Field(None, ge=1, le=MAX_MIX_LENGTH, description="Records an epoch.")
     seed: Seed = 0
+    stages: list[Stage] = Field([], max_length=MAX_STAGES, fail_fast=True)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not any(source.weight for source in self.sources):
             raise ValueError("the weights cannot all be zero")
+        if any(len(s.weights) != len(self.sources) or not any(s.weights) for s in self.stages):
+            raise ValueError("each stage needs a weight for each source, and not all zero")
+        if any(one.start >= later.start for one, later in pairwise(self.stages)):
+            raise ValueError("each stage must start after the one before")
         return self
 
 

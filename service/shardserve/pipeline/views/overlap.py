@@ -10,6 +10,7 @@ import numpy as np
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve_client.core.columns import offsets_of
+from shardserve_client.core.rows import rows_of
 from shardserve_client.errors import RequestError
 
 from .selection import Numbers, Selection
@@ -49,6 +50,8 @@ def _overlaps(pieces: Sequence[Piece]) -> bool:
     is_distinct = len(sizes) == sum(len(shards[key]) for key in keys)
     if is_distinct and not any(piece.whole.may_repeat for piece in pieces):
         return False
+    if (rows := rows_of(pieces[0].table.schema)) and rows.name == "chunks":
+        return True
     if any(piece.whole.count > max(piece.table.records, MAX_SCAN) for piece in pieces):
         return True
     firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
@@ -64,6 +67,7 @@ def _overlaps(pieces: Sequence[Piece]) -> bool:
             for at in range(0, selection.count, _CHUNK):
                 executor.checkpoint()
                 records = selection.records(np.arange(at, min(at + _CHUNK, selection.count)))
+                records = tables[key].origins(records).records
                 yield records + shifts[np.searchsorted(starts, records, "right") - 1]
 
     is_inside = np.zeros(sum(sizes.values()), bool)

@@ -6,14 +6,30 @@ from functools import cache
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.executor import executor
+from shardserve_client.core.rows import rows_of
 from shardserve_client.errors import RequestError, unknown_name
 
+from .chunks import ChunkTable
 from .mix import Epochs, FirstEpoch, Mixture
-from .ops import Indices, Op, Rename, Sample, Slice, Split, View, key_of
+from .ops import (
+    Chunks,
+    Indices,
+    Op,
+    Rename,
+    Sample,
+    Slice,
+    Split,
+    Stage,
+    View,
+    Where,
+    Windows,
+    key_of,
+)
 from .overlap import Piece, require_disjoint
 from .predicate import Predicate
 from .subset import Subset
 from .tables import StoredTable
+from .windows import WindowTable
 
 Lookup = Callable[[str, str | None], Snapshot]
 """Finds a snapshot by name and fingerprint."""
@@ -31,6 +47,7 @@ class _OpenMix:
     weights: Sequence[float]
     length: int | None
     seed: int
+    stages: Sequence[Stage]
 
 
 def resolve(view: View, lookup: Lookup) -> Epochs:
@@ -60,11 +77,12 @@ def _evaluate(view: View, lookup: Lookup) -> _OpenMix | Subset:
     node: _OpenMix | Subset
     if mix := view.mix:
         sources = [_evaluate(source.view, lookup) for source in mix.sources]
-        node = _OpenMix(sources, [source.weight for source in mix.sources], mix.length, mix.seed)
+        weights = [source.weight for source in mix.sources]
+        node = _OpenMix(sources, weights, mix.length, mix.seed, mix.stages)
     else:
         node = Subset.whole(StoredTable(lookup(str(view.dataset), view.fingerprint), view.pins))
     for op in view.ops:
-        if isinstance(node, _OpenMix) and isinstance(op, Slice | Indices):
+        if isinstance(node, _OpenMix) and isinstance(op, Slice | Indices | Windows | Chunks):
             mixture = _mixture(node)
             cuts = frozenset().union(*(subset.cuts for subset in _subsets(node)))
             node = Subset(mixture.table, FirstEpoch(mixture), mixture.key, cuts, is_mixed=True)
@@ -86,6 +104,14 @@ def _apply(node: _OpenMix | Subset, op: Op, last: dict[str, Predicate]) -> _Open
         sources = [_apply(source, op, last) for source in node.sources]
         length = node.length and round(node.length * _share_kept(op))
         return replace(node, sources=sources, length=length)
+    if isinstance(op, Windows | Chunks):
+        table = WindowTable(node, op) if isinstance(op, Windows) else ChunkTable(node, op)
+        return Subset(table, table.selection(), table.key, node.cuts)
+    if (rows := rows_of(node.table.schema)) and rows.name == "chunks" and _reads_features(op):
+        raise RequestError(
+            f"A chunk holds parts of several records, so {op.op} cannot choose by their features. "
+            "Do that before chunks."
+        )
     if isinstance(op, Rename):  # Some of the names may be only another source's.
         known, schema = _names(node), node.table.schema
         names = {old: op.names[old] for old in known if old in op.names}
@@ -93,6 +119,10 @@ def _apply(node: _OpenMix | Subset, op: Op, last: dict[str, Predicate]) -> _Open
         taken = (new for new in names.values() if new and new in schema and not schema[new].present)
         op = Rename(names={**dict.fromkeys(taken), **names})
     return node.apply([op], last)
+
+
+def _reads_features(op: Op) -> bool:
+    return isinstance(op, Where) or any(vars(op).get(name) is not None for name in ("by", "among"))
 
 
 def _finish(node: _OpenMix | Subset) -> Epochs:
@@ -103,15 +133,16 @@ def _finish(node: _OpenMix | Subset) -> Epochs:
 
 def _mixture(mix: _OpenMix) -> Mixture:
     sources = [_finish(source) for source in mix.sources]
-    return Mixture(sources, mix.weights, mix.length, mix.seed)
+    return Mixture(sources, mix.weights, mix.length, mix.seed, mix.stages)
 
 
 def _subsets(node: _OpenMix | Subset, only_drawn: bool = False) -> Iterator[Subset]:
     if isinstance(node, Subset):
         yield node
         return
-    for source, weight in zip(node.sources, node.weights, strict=True):
-        if weight or not only_drawn:
+    stages = (stage.weights for stage in node.stages)
+    for source, *weights in zip(node.sources, node.weights, *stages, strict=True):
+        if any(weights) or not only_drawn:
             yield from _subsets(source, only_drawn)
 
 

@@ -1,6 +1,6 @@
 """Maps from a view's positions to records. Only an index list stores a number for each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,3 +123,13 @@ class Filtered(Selection):
             shift += is_above * np.uint8(width)
         byte = (words >> shift).astype(np.uint8)
         return self._parent.records(which * 64 + shift + _SET_BITS[byte, rank])
+
+
+def groups(starts: Numbers, numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
+    """Each of the ranges with these starts that has any of the numbers, and their places."""
+    owners = np.searchsorted(starts, numbers, "right") - 1
+    order = np.argsort(owners, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+        executor.checkpoint()
+        if len(rows):
+            yield int(owners[rows[0]]), rows

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,8 +26,19 @@ Classes = Mapping[str, Mapping[str, int]]
 _keys: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
 
+class Origins(NamedTuple):
+    """Where some rows of a table come from."""
+
+    records: Numbers
+    """Numbered on through the table's snapshots."""
+    sources: Numbers
+    steps: Numbers | None = None
+    record_steps: Numbers | None = None
+    """For windows and chunks: where each lies in its record, and that record's length."""
+
+
 class Table:
-    """The records of `snapshots`, numbered on from one to the next."""
+    """The records of `snapshots`, numbered on from one to the next; or their windows or chunks."""
 
     key: str
     """Equal for tables that read alike."""
@@ -40,6 +52,17 @@ class Table:
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         raise NotImplementedError
+
+    def origins(self, rows: Numbers) -> Origins:
+        return Origins(rows, np.searchsorted(self.starts, rows, "right") - 1)
+
+    def segments(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+        """For chunks: the numbers by which their segments are read, and which row each is in."""
+        raise NotImplementedError
+
+    def stored_names(self, name: str) -> list[str]:
+        """What a feature is called in each of the snapshots."""
+        return [name]
 
     @cached_property
     def records(self) -> int:
@@ -85,6 +108,16 @@ class RenamedTable(Table):
         renamed = ((names.get(name, name), classes) for name, classes in table.classes.items())
         self.classes = {name: classes for name, classes in renamed if name is not None}
         self.snapshots, self.starts = table.snapshots, table.starts
+        self.records = table.records
+
+    def origins(self, rows: Numbers) -> Origins:
+        return self._table.origins(rows)
+
+    def segments(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+        return self._table.segments(rows)
+
+    def stored_names(self, name: str) -> list[str]:
+        return self._table.stored_names(self._old_names.get(name, name))
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self._table.reader([self._as_stored(layout) for layout in layouts], compact)

@@ -1,0 +1,181 @@
+"""What the tables of windows and chunks share: rows that are ranges of a view's records."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from shardserve.execution.executor import executor
+from shardserve.execution.memo import Memo
+from shardserve.settings import memory_limit
+from shardserve_client.core.columns import Array, Column, Layout
+from shardserve_client.core.ragged import Ragged
+from shardserve_client.core.rows import RowKind, cut_features
+from shardserve_client.core.schema import find_feature
+from shardserve_client.errors import DataError, RequestError, RowError
+
+from .joined import interleave
+from .overlap import MAX_SCAN
+from .ranges import Ranges, cut, loosened, to_column, to_rows
+from .selection import Numbers, Selection
+from .subset import Subset
+from .tables import Origins, Read, Table
+
+_MEASURED_AT_ONCE = 1 << 20
+_WHOLE = 1 << 32
+"""Beyond the end of any feature."""
+
+
+class Extents(NamedTuple):
+    """What a pass over the lengths of a view's records found, by their positions."""
+
+    starts: Numbers
+    """The running total of rows or of values, from 0."""
+    lengths: Array
+    """Each record's steps."""
+    have_pieces: Array
+    step_sizes: dict[str, int]
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.lengths.nbytes + self.have_pieces.nbytes
+
+
+class Spots(NamedTuple):
+    """Where some windows, or some segments of chunks, lie."""
+
+    numbers: Numbers
+    """Their own, in the table."""
+    positions: Numbers
+    """Their records', in the view."""
+    steps: Numbers
+    lengths: Numbers
+    """Their records' steps."""
+
+    def take(self, rows: Numbers) -> "Spots":
+        return Spots._make(part[rows] for part in self)
+
+
+_extents: Memo[Extents] = Memo(memory_limit() // 8)
+
+
+class RowTable(Table):
+    """A table of parts of records. Each has a range of the named features, and all of the rest."""
+
+    def __init__(self, subset: Subset, key: str, rows: RowKind) -> None:
+        self._table = table = subset.table
+        self.key, self.snapshots, self.classes = key, table.snapshots, table.classes
+        schema, self.preset = cut_features(table.schema, table.preset, rows)
+        if subset.count > max(table.records, MAX_SCAN):
+            raise RequestError(
+                f"This mix has {subset.count:,} records, too many to make {rows.name} of. Make "
+                f"{rows.name} of its sources, and mix those."
+            )
+        self._selection = (subset.listed() if subset.is_mixed else subset).selection
+        self.schema = schema
+        self._names, self._ranges = list(rows.spans), Ranges(table)
+        self._extents = _extents.get(key, self._measure)
+        sizes = self._extents.step_sizes
+        spans = {
+            name: span._replace(step_size=sizes.get(name)) for name, span in rows.spans.items()
+        }
+        schema.rows = replace(rows, spans=spans)
+
+    def selection(self) -> Selection:
+        """All the rows."""
+        raise NotImplementedError
+
+    def _count(
+        self, records: Numbers, lengths: Numbers, sizes: dict[str, int]
+    ) -> tuple[Numbers, Numbers]:
+        """Each record's steps, and what it adds to `starts`. `lengths` has a row for each name."""
+        raise NotImplementedError
+
+    def _spots(self, numbers: Numbers) -> Spots:
+        raise NotImplementedError
+
+    def _range(self, name: str, spots: Spots) -> tuple[Numbers, Numbers]:
+        """The stored values, or steps of a feature list, that each needs."""
+        raise NotImplementedError
+
+    def _arrange(self, name: str, stored: Ragged, spots: Spots) -> Ragged:
+        """The rows that are made of those."""
+        raise NotImplementedError
+
+    def origins(self, rows: Numbers) -> Origins:
+        spots = self._spots(rows)
+        origins = self._table.origins(self._selection.records(spots.positions))
+        return origins._replace(steps=spots.steps, record_steps=spots.lengths)
+
+    def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        loose = [loosened(layout) if layout.key in self._names else layout for layout in layouts]
+        read_whole = self._table.reader(loose, compact)
+        takes_pieces = bool(layouts) and all(layout.key is not None for layout in layouts)
+
+        def parts(spots: Spots, records: Numbers) -> Iterator[tuple[Numbers, list[Column]]]:
+            is_done = self._extents.have_pieces[spots.positions] & takes_pieces
+            if len(rows := np.flatnonzero(is_done)):
+                ranges = [self._needed(layout, spots.take(rows)) for layout in layouts]
+                is_done[rows], stored = self._ranges.read(records[rows], layouts, ranges, compact)
+                if len(rows := np.flatnonzero(is_done)):
+                    own = spots.take(rows)
+                    yield (
+                        rows,
+                        [self._column(*two, own) for two in zip(layouts, stored, strict=True)],
+                    )
+            if len(rows := np.flatnonzero(~is_done)):
+                own, columns = spots.take(rows), read_whole(records[rows])
+                for number, layout in enumerate(layouts):
+                    if layout.key in self._names:
+                        whole = to_rows(columns[number], layout)
+                        columns[number] = self._column(
+                            layout, cut(whole, *self._needed(layout, own)), own
+                        )
+                yield rows, columns
+
+        def read(numbers: Numbers) -> list[Column]:
+            spots = self._spots(numbers)
+            return interleave(list(parts(spots, self._selection.records(spots.positions))), layouts)
+
+        return read
+
+    def _needed(self, layout: Layout, spots: Spots) -> tuple[Numbers, Numbers]:
+        if layout.key in self._names:
+            return self._range(layout.key, spots)
+        return np.zeros_like(spots.steps), np.full_like(spots.steps, _WHOLE)
+
+    def _column(self, layout: Layout, stored: Ragged, spots: Spots) -> Column:
+        try:
+            is_named = layout.key in self._names
+            return to_column(
+                self._arrange(str(layout.key), stored, spots) if is_named else stored, layout
+            )
+        except RowError as error:
+            record = self._selection.records(spots.positions)[error.row]
+            raise self._misfit(record, f"{layout.key!r} {error.problem}") from None
+
+    def _misfit(self, record: np.int64, problem: str) -> DataError:
+        return DataError(f"{self._ranges.place(int(record))}: {problem}.", "bad_feature")
+
+    def _measure(self) -> Extents:
+        count = self._selection.count
+        executor.reserve(size := 13 * count + 64 * len(self._names) * min(count, _MEASURED_AT_ONCE))
+        found = Extents(
+            np.zeros(count + 1, np.int64), np.empty(count, np.int32), np.empty(count, bool), {}
+        )
+        for start in range(0, count, _MEASURED_AT_ONCE):
+            part = slice(start, min(start + _MEASURED_AT_ONCE, count))
+            records = self._selection.records(np.arange(part.start, part.stop))
+            lengths = np.stack([self._ranges.lengths(records, name) for name in self._names])
+            found.lengths[part], found.starts[1:][part] = self._count(
+                records, lengths, found.step_sizes
+            )
+            found.have_pieces[part] = self._ranges.have_pieces(records)
+        np.cumsum(found.starts, out=found.starts)
+        executor.reserve(-size)
+        return found
+
+    def _amount(self, name: str, length: int) -> str:
+        unit = "step" if find_feature(self.schema, name).feature_list else "value"
+        return f"{name!r} has {length:,} {unit}{'s' * int(length != 1)}"
