@@ -110,7 +110,7 @@ class ChunkBuilder(PackedBuilder):
         self, rows: RowKind, specs: Mapping[str, Spec], schema: Schema, *locators: Locator
     ) -> None:
         keys = {name: bind(name, spec, schema).layouts[0].key for name, spec in specs.items()}
-        cut = {name: key for name, key in keys.items() if key in rows.spans}
+        cut = {name: str(key) for name, key in keys.items() if key in rows.spans}
         if not cut:
             raise RequestError(f"These rows are chunks of {list(rows.spans)}; read one of those.")
         for name, key in cut.items():

@@ -182,7 +182,7 @@ class Job:
             raise RequestError(f"{option} arranges records, but these rows are {rows}.")
         for layout in layouts:
             if layout.key in rows.spans:  # A mix's sources may differ in the size of a step.
-                find_feature(self.schema, layout.key)
+                find_feature(self.schema, str(layout.key))
 
     def _once(self, purpose: str, compute: Callable[[], Sequence[int]]) -> list[int]:
         """Numbers that all ranks of the plan share."""

@@ -207,7 +207,7 @@ class ItemIndex:
             if data[4:] and data[:4] == checksum(memoryview(data)[4:]):
                 return dict(np.load(io.BytesIO(data[4:])))
         arrays, body, cache = compute(), io.BytesIO(), self.snapshot.reader.fetcher.cache
-        np.savez(body, **arrays)
+        np.savez(body, **arrays)  # type: ignore[arg-type]
         with cache.writing():
             path.parent.mkdir(parents=True, exist_ok=True)
             with cache.create(path) as file:

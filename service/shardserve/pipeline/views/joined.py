@@ -53,7 +53,7 @@ class JoinedTable(Table):
         for source, own in groups(self.starts, rows):
             records, _, *rest = self._tables[source].origins(rows[own] - self.starts[source])
             found[0, own], found[1, own] = self._first_records[source] + records, source
-            found[2:, own] = rest
+            found[2:, own] = np.array(rest)
         return Origins(*found)
 
     def segments(self, rows: Numbers) -> tuple[Numbers, Numbers]:

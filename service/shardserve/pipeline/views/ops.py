@@ -200,9 +200,9 @@ class Chunks(_Op):
         return self
 
 
-Op = Annotated[
-    Where | Sample | Split | Slice | Indices | Rename | Windows | Chunks, Field(discriminator="op")
-]
+Op = Where | Sample | Split | Slice | Indices | Rename
+"""Those that leave the rows as they are, and choose among them or rename their features."""
+ViewOp = Annotated[Op | Windows | Chunks, Field(discriminator="op")]
 
 
 class Pin(Strict):
@@ -222,7 +222,7 @@ class View(Strict):
     fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
     pins: dict[str, Pin] = Field({}, description="For a dataset, by stored feature.")
     mix: "Mix | None" = None
-    ops: list[Op] = Field([], max_length=MAX_OPS, fail_fast=True)
+    ops: list[ViewOp] = Field([], max_length=MAX_OPS, fail_fast=True)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

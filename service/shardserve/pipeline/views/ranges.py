@@ -75,7 +75,8 @@ class Ranges:
         ]
         readers = [self._indexes[index].snapshot.reader for index, _ in owners]
         pieces = _read_all([one for column in found for one in column], readers * len(layouts))
-        was_read = np.array([own is not None for own in pieces]).reshape(len(layouts), -1).all(0)
+        is_valid = np.array([own is not None for own in pieces]).reshape(len(layouts), -1)
+        was_read: Array = np.logical_and.reduce(is_valid)
         rows, columns = np.flatnonzero(was_read).tolist(), []
         for number, (layout, (starts, stops)) in enumerate(zip(layouts, ranges, strict=True)):
             own = [piece for row in rows for piece in pieces[number * len(records) + row] or ()]
@@ -115,7 +116,7 @@ class Ranges:
 
 def _narrowed(values: Array) -> Array:
     least, greatest = values.min(initial=0), values.max(initial=0)
-    for limits in map(np.iinfo, (np.uint8, np.uint16, np.int32)):
+    for limits in (np.iinfo(np.uint8), np.iinfo(np.uint16), np.iinfo(np.int32)):
         if limits.min <= least and greatest <= limits.max:
             return values.astype(limits.dtype)
     return values

@@ -21,6 +21,7 @@ from .ops import (
     Split,
     Stage,
     View,
+    ViewOp,
     Where,
     Windows,
     key_of,
@@ -98,7 +99,7 @@ def _evaluate(view: View, lookup: Lookup) -> _OpenMix | Subset:
     return node
 
 
-def _apply(node: _OpenMix | Subset, op: Op, last: dict[str, Predicate]) -> _OpenMix | Subset:
+def _apply(node: _OpenMix | Subset, op: ViewOp, last: dict[str, Predicate]) -> _OpenMix | Subset:
     """Ops that choose by content go to each source, so that a mix keeps its weights and goes on."""
     if isinstance(node, _OpenMix):
         sources = [_apply(source, op, last) for source in node.sources]
@@ -150,7 +151,7 @@ def _names(subset: Subset) -> dict[str, None]:
     return dict.fromkeys([*subset.table.schema, *subset.table.preset])
 
 
-def _share_kept(op: Op) -> float:
+def _share_kept(op: ViewOp) -> float:
     if isinstance(op, Split):
         return op.share
     return op.fraction if isinstance(op, Sample) and op.among is None else 1

@@ -88,4 +88,5 @@ class WindowTable(RowTable):
 
 def _clipped(spots: Spots, offsets: Numbers) -> Numbers:
     """The step at each offset from each window's own, or the nearest that its record has."""
-    return np.minimum(np.maximum(spots.steps[:, None] + offsets, 0), spots.lengths[:, None] - 1)
+    steps: Numbers = np.maximum(spots.steps[:, None] + offsets, 0)
+    return np.minimum(steps, spots.lengths[:, None] - 1, out=steps)
