@@ -25,13 +25,13 @@ def main(url: str, checkpoint: Path) -> None:
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
     parts = ss.Client(url).dataset("mnist").split({"train": 0.8, "test": 0.2})
-    loader = Loader(parts["train"], 32, FEATURES, device=accelerator.device)
+    loader = Loader(parts["train"], 32, FEATURES)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    accelerator.register_for_checkpointing(loader)
     if checkpoint.exists():
         accelerator.load_state(checkpoint)
 
-    for _ in range(loader.epoch, EPOCHS):
+    for epoch in range(loader.epoch, EPOCHS):
+        loader.set_epoch(epoch)
         for step, batch in enumerate(loader):
             losses = nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
             optimizer.zero_grad()

@@ -33,7 +33,8 @@ def main(url: str, checkpoint: Path) -> None:
         for name, state in torch.load(checkpoint).items():
             saved[name].load_state_dict(state)
 
-    for _ in range(loader.epoch, EPOCHS):
+    for epoch in range(loader.epoch, EPOCHS):
+        loader.set_epoch(epoch)
         for step, batch in enumerate(loader):
             losses = nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
             optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """JAX: `for batch in to_device(ds.batches(batch_size, rank="auto"), sharding)`."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from .adapting import convert_batch, is_numeric, narrowed, needing
 from .core.batch import PER_FEATURE, Batch
 from .core.columns import Array
+from .core.schedule import Cursor
 from .errors import RequestError
 from .stream import Stream, builder_of, plan_of, replan
 
@@ -45,6 +47,8 @@ def to_device(stream: Stream, device: Any = None) -> Stream:
     is_wide = jax.config.jax_enable_x64  # The setting may be this thread's own.
     is_global = isinstance(device, Sharding) and not device.is_fully_addressable
     arrays = _GlobalArrays(stream, device) if is_global else None
+    if isinstance(device, Sharding) and not is_global:
+        _warn_of_short_batch(stream, device)
 
     def put(name: str, value: Any, axes: int | None = None) -> Any:
         if not is_numeric(value):
@@ -125,6 +129,20 @@ class _GlobalArrays:
         shape = (self._rows * self._ranks, *value.shape[1:])
         _require_divisible(name, shape, sharding)
         return jax.make_array_from_process_local_data(sharding, value, shape)
+
+
+def _warn_of_short_batch(stream: Stream, sharding: Any) -> None:
+    """Not an error, as the caller may stop before that batch, or pad it with `map`."""
+    plan, schedule = plan_of(stream), plan_of(stream).schedule
+    if schedule.last != "short" or plan.pack or not (tail := schedule.records % schedule.stride):
+        return
+    share = schedule.share(next(schedule.steps(Cursor(0, schedule.records - tail))), plan.rank)
+    if isinstance(sharding, NamedSharding):
+        try:
+            rows = (share.size + share.padding,)
+            _require_divisible("An epoch's last batch", rows, _first_axes(sharding, 1))
+        except RequestError as error:
+            warnings.warn(str(error), stacklevel=3)
 
 
 def _first_axes(device: Any, axes: int) -> Any:

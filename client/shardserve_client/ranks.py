@@ -99,10 +99,17 @@ def _from_jax() -> World | None:
 def _from_launcher() -> World | None:
     for rank, size in _LAUNCHERS:
         if os.environ.get(rank, "").isdecimal() and _count(size):
-            # An sbatch script is one process, though it is told the tasks of its whole job.
+            # These are one process, though they are told the tasks of the whole job.
             is_script = size == "SLURM_NTASKS" and os.environ.get("ENVIRONMENT") == "BATCH"
-            return None if is_script and not _count(rank) else World(_count(rank), _count(size))
+            is_alone = is_script or (rank == "SLURM_PROCID" and _is_slurm_shell())
+            return None if is_alone and not _count(rank) else World(_count(rank), _count(size))
     return None
+
+
+def _is_slurm_shell() -> bool:
+    """The tasks of an `srun` in an `salloc` shell inherit its variables, but not its terminal."""
+    is_shell = os.environ.get("SLURM_JOB_NAME") == "bash" or any(map(os.isatty, range(3)))
+    return is_shell and "SLURM_PTY_PORT" in os.environ
 
 
 def _count(variable: str) -> int:

@@ -5,18 +5,20 @@ checkpoints, then resumes from those of any launch. The report gives, for each s
 that this rank took: the framework's epoch, and the ids of the rows that were not padding.
 """
 
+import contextlib
 import json
 import logging
 import os
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import distributed, nn
 from torch.utils.data import DataLoader
@@ -49,9 +51,16 @@ class Network(nn.Module):
         return (losses * batch["mask"]).mean()
 
 
+class CrashError(Exception):
+    pass
+
+
 class Module(lightning.LightningModule):
-    def __init__(self, saved_at_start=None):
+    """`habits` are things that users' modules do, none of which may change the batches."""
+
+    def __init__(self, saved_at_start=None, habits=(), crash=None):
         super().__init__()
+        self.habits, self.crash = habits, crash
         self.network, self.steps, self.validations = Network(), [], []
         self.saved_at_start = saved_at_start
 
@@ -59,7 +68,18 @@ class Module(lightning.LightningModule):
         if self.saved_at_start and self.current_epoch == 1:
             self.trainer.save_checkpoint(self.saved_at_start)
 
+    def on_train_epoch_end(self):
+        if "look" in self.habits:
+            next(iter(self.trainer.train_dataloader))
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        if self.trainer.training and self.crash == ("transfer", self.global_step):
+            raise CrashError
+        return batch
+
     def training_step(self, batch):
+        if self.crash == ("step", self.global_step):
+            raise CrashError
         batches = batch if isinstance(batch, list) else [batch]
         self.steps.append([self.current_epoch, [n for part in batches for n in real_ids(part)]])
         self.log("loss", loss := self.network(batches[0]))
@@ -68,12 +88,16 @@ class Module(lightning.LightningModule):
     def on_validation_epoch_start(self):
         if not self.trainer.sanity_checking:
             self.validations.append([])
+            if "look" in self.habits:
+                list(self.trainer.train_dataloader)
 
     def validation_step(self, batch):
         if not self.trainer.sanity_checking:
             self.validations[-1] += real_ids(batch)
 
     def configure_optimizers(self):
+        if "estimate" in self.habits:
+            assert self.trainer.estimated_stepping_batches > 0
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
 
@@ -99,6 +123,8 @@ class Job:
     def fit(self, name, train=None, resume=None, save=(), validate=True, **options):
         saved = self.folder / name
         callbacks = [Saver(saved, n, save_top_k=-1, **SAVERS[n]) for n in save]
+        habits, crash = options.pop("habits", ()), options.pop("crash", None)
+        callbacks += [OnExceptionCheckpoint(saved, "crash")] if crash else []
         trainer = lightning.Trainer(
             **{"max_epochs": EPOCHS, **options},
             accelerator="cpu",
@@ -107,29 +133,32 @@ class Job:
             plugins=[Launched()],
             logger=False,
             callbacks=callbacks,
-            enable_checkpointing=bool(save),
+            enable_checkpointing=bool(callbacks),
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        module = Module(saved / "start.ckpt" if save else None)
+        module = Module(saved / "start.ckpt" if save else None, habits, crash)
         validation = Loader(self.data.take(25), 5, ["id"]) if validate else None
         resume = resume and self.folder / f"{resume}.ckpt"
-        trainer.fit(module, train or self.loader(), validation, ckpt_path=resume)
+        with contextlib.suppress(CrashError):
+            trainer.fit(module, train or self.loader(), validation, ckpt_path=resume)
         trainer.save_checkpoint(saved / "after.ckpt")
         weights = module.network.linear.weight.tolist()
         self.report[name] = {"steps": module.steps, "weights": weights}
         self.report[name]["validations"] = module.validations
 
-    def accelerate(self, name, resume=None):
+    def accelerate(self, name, resume=None, registered=False):
         accelerator, network = Accelerator(cpu=True), Network()
         optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
-        loader = self.loader(last="pad", device=accelerator.device)
+        loader = self.loader(last="pad")
         model, optimizer, loader = accelerator.prepare(network, optimizer, loader)
-        accelerator.register_for_checkpointing(loader)
+        if registered:
+            accelerator.register_for_checkpointing(loader)
         if resume:
             accelerator.load_state(self.folder / resume)
         steps, gathered = [], []
         for epoch in range(loader.epoch, EPOCHS):
+            loader.set_epoch(epoch)
             for batch in loader:
                 optimizer.zero_grad()
                 accelerator.backward(model(batch))
@@ -137,10 +166,54 @@ class Job:
                 steps.append([epoch, real_ids(batch)])
                 ids, mask = accelerator.gather_for_metrics((batch["id"], batch["mask"]))
                 gathered += ids[mask].tolist()
-                if not resume:
+                if not resume and len(steps) in (6, 8, 19):
                     accelerator.save_state(self.folder / name / str(len(steps)))
         weights = network.linear.weight.tolist()
         self.report[name] = {"steps": steps, "weights": weights, "gathered": gathered}
+
+    def prepared(self):
+        """Where batches arrive, and what becomes of checkpoints that do not fit."""
+
+        class Elsewhere(Accelerator):
+            device = torch.device("meta")
+
+        loaders = [self.loader(), self.loader(), self.loader(device="cpu")]
+        Elsewhere(cpu=True).prepare(*loaders, device_placement=[None, False, None])
+        self.report["devices"] = [next(iter(loader))["x"].device.type for loader in loaders]
+
+        accelerator, folder, faults = Accelerator(cpu=True), self.folder / "prepared", []
+        accelerator.save_state(folder)
+        accelerator.prepare(self.loader())
+        for text in (None, "{", '{"version": 2}'):
+            if text:
+                (folder / "shardserve_loaders.json").write_text(text)
+            try:
+                with warnings.catch_warnings(action="error", category=UserWarning):
+                    accelerator.load_state(folder)
+            except (UserWarning, ss.RequestError) as fault:
+                faults.append(str(fault))
+        self.report["faults"] = faults
+
+    def before_fit(self):
+        """The length in a copy of the script that Lightning's launcher has started."""
+        with patch.dict(os.environ, WORLD_SIZE="2", NODE_RANK="0", LOCAL_RANK="1"):
+            del os.environ["RANK"]
+            self.report["length before fit"] = len(self.loader())
+
+    def alone(self):
+        self.before_fit()
+        self.prepared()
+        self.accelerate("registered", registered=True)
+        self.accelerate("registered resumed", "registered/8", registered=True)
+        with patch.dict(os.environ, RANK="0", WORLD_SIZE="4"):
+            self.fit("one device of four")
+        for place, step in (("step", 11), ("step", 13), ("step", 21), ("transfer", 21)):
+            self.fit(name := f"{place} {step}", crash=(place, step))
+            self.fit(f"{name} resumed", resume=f"{name}/crash", save=["{step}"])
+        self.fit("step 13 resumed again", resume="step 13 resumed/step=22")
+        self.fit("step 13 saved later", resume="step 13/after")
+        self.fit("overfit", overfit_batches=2, save=["{step}"])
+        self.fit("overfit resumed", overfit_batches=2, resume="overfit/step=2")
 
     def wrapped(self, name, wrap, resume=None):
         model, loader, steps = wrap(Network()), self.loader(), []
@@ -166,10 +239,14 @@ class Job:
             self.report[name] = str(error)
 
     def unbroken(self):
-        self.fit("plain", save=SAVERS)
+        self.fit("plain", save=["{step}", "{epoch}", "validated-{epoch}"])
         self.fit("packed", self.packed(), save=["{step}", "{epoch}"])
         self.accelerate("accelerate")
-        if self.processes > 1:
+        if self.processes == 1:
+            self.alone()
+        else:
+            self.fit("looking", save=["validated-{step}"], habits=["look"], val_check_interval=3)
+            self.fit("stopped early", max_steps=7)
             self.fit("unvalidated", save=["{step}", "{epoch}"], validate=False, max_steps=999)
             self.fit("limited", save=["{step}", "{epoch}"], limit_train_batches=3)
             self.fit("stopped", save=["{epoch}"], max_steps=8)
@@ -204,6 +281,7 @@ SAVERS = {
     "{step}": {"every_n_train_steps": 1},
     "{epoch}": {"save_on_train_epoch_end": True},
     "validated-{epoch}": {"save_on_train_epoch_end": False},
+    "validated-{step}": {"save_on_train_epoch_end": False},
 }
 
 

@@ -121,6 +121,11 @@ class Peek(hf.TrainerCallback):
         next(iter(train_dataloader))
 
 
+class ShortEpochs(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        control.should_epoch_stop = state.global_step % 2 == 0
+
+
 def summed_loss(outputs, labels, num_items_in_batch):
     losses = torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum")
     return losses / num_items_in_batch
@@ -206,6 +211,7 @@ def resuming(job):
         "max_steps": ((4, 7), {"gradient_accumulation_steps": 2, "max_steps": 7}),
         "drop_last": ((5, 7), {"dataloader_drop_last": True}),
         "grouped": ((8,), {"train_sampling_strategy": "group_by_length"}),
+        "short epochs": ((2,), {"given": {"callbacks": [ShortEpochs]}}),
         "masking": ((8,), {"given": {**masking, "features": ["input_ids"]}}),
         "callbacks": (
             (8,),

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+import warnings
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -82,6 +83,14 @@ def jax_scenarios(records):
         stream = records.batches(size, features, **{"rank": "auto", **options}).map(function)
         return [whole(batch) for batch in islice(to_device(stream, target), 3)]
 
+    def short_batch():
+        local = NamedSharding(Mesh(np.array(jax.local_devices()), ("data",)), P("data"))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for last in ("short", "pad"):
+                to_device(records.batches(8, ["id"], rank=0, last=last), local)
+        (warning,) = caught
+        return str(warning.message)
+
     rows = sharding([0, 1, 2, 3], (4, 1), "data")
     shared = sharding([0, 2, 1, 3], (2, 2), "data", "model")
     tokens = {"a": ss.Padded(key="tokens"), "b": ss.Padded(key="tokens")}
@@ -97,6 +106,7 @@ def jax_scenarios(records):
         "packed": first(rows, 2, tokens, pack={"a": 64, "b": 80}),
         "refusals": {
             "rank_options": refusal(lambda: first(shared)),
+            "last batch has the shape (5,)": short_batch(),
             "cannot divide": refusal(lambda: first(rows, 3)),
             "Padded(512)": refusal(lambda: first(rows, features=tokens)),
             "batch_size rows": refusal(lambda: first(rows, function=lambda b: {"id": b["id"][:4]})),

@@ -143,6 +143,11 @@ def test_a_resume_gives_the_unbroken_run(pair, name, step, batches):
         assert_same_training(resumed, whole)
 
 
+def test_an_epoch_that_a_callback_ended_is_over_after_a_resume(pair):
+    assert len(steps(pair, "short epochs")) == 6
+    assert steps(pair, "short epochs from 2") == steps(pair, "short epochs")[2:]
+
+
 def test_a_resume_on_one_process_with_the_same_step(pair, alone):
     assert [numbers([batch]) for batch in alone["same step"]["batches"]] == steps(pair, "plain")[8:]
     assert_same_training(alone["same step"], pair[0]["plain"])

@@ -95,11 +95,19 @@ def test_only_training_counts_epochs(keras, records, data_of, trained_on):
 
     class Meddler(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
-            assert len(self.model.predict(data, verbose=0)) == 101
+            with pytest.warns(UserWarning, match="not in the order of the records"):
+                assert len(self.model.predict(data, verbose=0)) == 101
             if epoch == 1:
                 data.epoch = 10
 
     assert trained_on(data, callbacks=[Meddler()]) == [steps_of(records, e, 64) for e in (0, 1, 10)]
+
+
+def test_workers_repeat_no_batches(records, data_of, trained_on):
+    data = data_of(records, 16, "x", "id")
+    data.workers = 2
+    with pytest.warns(UserWarning, match="workers and use_multiprocessing have no effect"):
+        assert trained_on(data) == [steps_of(records, epoch) for epoch in range(3)]
 
 
 def head(keras, x, *shape, name=None):

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from training_support import our_threads
+from training_support import Relay, our_threads
 
 import shardserve_client as ss
 
@@ -58,17 +58,96 @@ def test_every_state_resumes_the_unbroken_run(data, last, options):
         assert rest == [batch for batch, _ in steps[step + 1 :]]
 
 
-def test_a_look_is_free_and_a_pass_left_early_ends_its_epoch(data):
+def restored(data, loader):
+    other = make(data)
+    other.load_state_dict(loader.state_dict())
+    return other
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("done", [0, 3, 12, 13])
+def test_a_look_changes_nothing(data, done):
+    whole = expected(data, 0) + expected(data, 1)
+    rest, loader = whole[done : 26 if done == 13 else 13], make(data)
+    if done:
+        loader.load_state_dict(list(data.batches(8))[done - 1].state)
+    before = loader.state_dict()
+    assert ids([next(iter(loader))]) == rest[:1]
+    assert loader.state_dict() == before
+    kept = iter(loader)
+    next(kept)
+    given = []
+    for batch in loader:
+        next(iter(loader))
+        assert loader.state_dict() == batch.state
+        given.append(batch)
+    kept.close()
+    assert ids(given) == rest
+    assert loader.state_dict() == given[-1].state
+
+
+def test_repeated_looks_warn(data):
     loader = make(data)
-    look = next(iter(loader))
-    assert ids(islice(loader, 3)) == expected(data, 0)[:3]
-    assert loader.state_dict()["position"] == 24
-    assert ids(loader) == expected(data, 1)
-    loader.load_state_dict(look.state)
-    next(iter(loader))
-    assert ids(loader) == expected(data, 0)[1:]
     with pytest.warns(UserWarning, match="same batch every time"):
         assert len({str(ids([next(iter(loader))])) for _ in range(6)}) == 1
+
+
+def test_a_pass_left_early_keeps_its_place_as_a_resume_does(data):
+    loader = make(data)
+    assert ids(islice(loader, 3)) == expected(data, 0)[:3]
+    next(iter(loader))
+    resumed = restored(data, loader)
+    assert loader.epoch == resumed.epoch == 0
+    with pytest.warns(UserWarning, match="left unfinished.*set_epoch") as caught:
+        assert ids(loader) == ids(resumed) == expected(data, 0)[3:]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert ids(islice(loader, 3)) == expected(data, 1)[:3]
+    loader.set_epoch(2)
+    assert ids(restored(data, loader)) == ids(loader) == expected(data, 2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("done", "peeked"), [(0, 2), (0, 99), (3, 2)])
+def test_set_epoch_undoes_what_one_rank_read(data, done, peeked):
+    loader = make(data, rank=0, world_size=2)
+    if done:
+        loader.load_state_dict(list(data.batches(16))[done - 1].state)
+    list(islice(loader, peeked))
+    loader.set_epoch(0)
+    assert ids(loader) == expected(data, 0, rank=0, world_size=2)[done:]
+
+
+@pytest.mark.parametrize("options", [{}, {"last": "drop"}, {"bucket_by": "tokens"}])
+def test_later_epochs_share_a_request(training_server, data, options):
+    with Relay(training_server) as relay, ss.Client(relay.url) as client:
+        loader = make(client.dataset("rows").take(101), **options, prefetch_bytes=0)
+        for epoch in range(5):
+            loader.set_epoch(epoch)
+            assert ids(loader) == expected(data, epoch, **options)
+        assert len(relay.requests) == 2
+        loader.set_epoch(1)
+        assert ids(loader) == expected(data, 1, **options)
+
+
+def test_a_stream_that_ran_ahead_follows_the_loader(data, monkeypatch):
+    before, loader = our_threads().count("shardserve-prefetch"), make(data)
+    assert [ids(loader) for _ in range(2)] == [expected(data, 0), expected(data, 1)]
+    assert ids(pickle.loads(pickle.dumps(loader))) == expected(data, 2)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for epoch in (2, 3):
+        assert ids(loader) == expected(data, epoch, rank=1, world_size=2)
+    del loader
+    assert our_threads().count("shardserve-prefetch") <= before
+
+
+def test_wrapping_a_loader_names_the_cause(data):
+    from torch.utils.data import DataLoader
+
+    with pytest.raises(TypeError, match="Iterate over it directly"):
+        next(iter(DataLoader(make(data))))
+    with pytest.raises(AttributeError, match="skip_first_batches"):
+        _ = make(data).dataset
 
 
 def test_set_epoch_keeps_a_loaded_state(data):

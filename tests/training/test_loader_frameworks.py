@@ -19,6 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 RECORDS = list(range(101))
 STEPS = {"max_steps": 999}
+ESTIMATE = {"habits": ["estimate"]}
+LOOK = {"habits": ["look"], "val_check_interval": 3}
 
 # A checkpoint of the job on two processes, the options of the resumed run, and the steps before it.
 SAME_SIZE = {
@@ -35,6 +37,12 @@ SAME_SIZE = {
     "unvalidated, at an epoch's end": ("unvalidated/epoch=0", {"validate": False, **STEPS}, 6),
     "where max_steps stopped": ("stopped/epoch=1", STEPS, 8),
     "where max_steps stopped, without it": ("stopped/after", {}, 8),
+    "where max_steps stopped, after one batch": ("stopped early/after", {}, 7),
+    "estimating its steps, in mid-epoch": ("plain/step=8", ESTIMATE, 8),
+    "estimating its steps, on the last batch": ("plain/step=6", ESTIMATE, 6),
+    "estimating its steps, where max_steps stopped": ("stopped/after", ESTIMATE, 8),
+    "looking, in mid-epoch": ("looking/validated-step=9", LOOK, 9),
+    "looking, at an epoch's end": ("looking/validated-step=6", LOOK, 6),
     "limited, in mid-epoch": ("limited/step=4", {"limit_train_batches": 3}, 4),
     "limited, on the last batch": ("limited/step=3", {"limit_train_batches": 3}, 3),
     "limited, at an epoch's end": ("limited/epoch=0", {"limit_train_batches": 3}, 3),
@@ -51,6 +59,7 @@ TO_ONE = {
     "after validation": ("plain/validated-epoch=0", {}, 6),
     "at an epoch's end": ("plain/epoch=0", {}, 6),
     "where max_steps stopped": ("stopped/after", {}, 8),
+    "estimating its steps": ("plain/step=10", ESTIMATE, 10),
     "with twice the batch size": ("plain/step=8", {"loader": {"batch_size": 20}}, 8),
     "packed": ("packed/step=10", {}, 10),
     "accelerate, in mid-epoch": ("accelerate/8", {}, 8),
@@ -122,13 +131,15 @@ def epochs(steps):
 
 
 def unbroken_of(checkpoint):
-    return checkpoint.split("/")[0].replace("stopped", "plain")
+    name = checkpoint.split("/")[0]
+    return "plain" if name.startswith("stopped") else name
 
 
 @pytest.mark.parametrize(
     ("processes", "name"),
     [(n, name) for n in (1, 2) for name in ("plain", "accelerate")]
-    + [(2, name) for name in ("unvalidated", "bf16", "ddp", "fsdp")],
+    + [(1, "one device of four")]
+    + [(2, name) for name in ("unvalidated", "looking", "bf16", "ddp", "fsdp")],
 )
 def test_each_epoch_has_each_record_once_in_a_new_order(jobs, processes, name):
     orders = epochs(steps(jobs[processes], name))
@@ -154,6 +165,47 @@ def test_every_validation_reads_the_same_whole_epoch(jobs):
     first, second = (report["plain"]["validations"] for report in jobs[2])
     assert first == [first[0]] * 3
     assert sorted(first[0] + second[0]) == RECORDS[:25]
+
+
+def test_the_length_before_fit_is_the_same_in_each_of_lightnings_processes(jobs):
+    assert jobs[1][0]["length before fit"] == 11
+
+
+def test_overfitting_repeats_its_batches(jobs):
+    first = [ids for _, ids in steps(jobs[1], "plain")[:2]]
+    assert [ids for _, ids in steps(jobs[1], "overfit")] == first * 3
+    assert steps(jobs[1], "overfit resumed") == steps(jobs[1], "overfit")[2:]
+
+
+@pytest.mark.parametrize(
+    ("name", "done"),
+    [
+        ("step 11 resumed", 11),
+        ("step 13 resumed", 13),
+        ("step 13 resumed again", 22),
+        ("step 13 saved later", 13),
+        ("step 21 resumed", 21),
+        ("transfer 21 resumed", 21),
+    ],
+)
+def test_a_step_that_failed_is_taken_after_a_resume(jobs, name, done):
+    assert steps(jobs[1], name) == steps(jobs[1], "plain")[done:]
+    assert jobs[1][0][name]["weights"] == jobs[1][0]["plain"]["weights"]
+
+
+def test_accelerate_may_also_be_told_to_save_the_loader(jobs):
+    assert steps(jobs[1], "registered resumed") == steps(jobs[1], "accelerate")[8:]
+
+
+def test_accelerate_chooses_the_device_unless_the_caller_has(jobs):
+    assert jobs[1][0]["devices"] == ["meta", "cpu", "cpu"]
+
+
+def test_accelerate_reports_a_checkpoint_without_a_readable_place(jobs):
+    missing, corrupt, later = jobs[1][0]["faults"]
+    assert "places of 0 Loaders, but 1 are prepared" in missing
+    assert "shardserve_loaders.json is corrupt" in corrupt
+    assert "has version 2" in later
 
 
 def test_accelerate_gathers_each_record_once(jobs):

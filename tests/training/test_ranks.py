@@ -60,6 +60,18 @@ def test_one_process_of_a_larger_allocation_reads_everything(ds, launch, step):
     assert ids(ds, rank="auto") == ids(ds) == list(range(101))
 
 
+@pytest.mark.parametrize(
+    ("job", "terminal", "is_shell"),
+    [("bash", False, True), ("interactive", True, True), ("interactive", False, False)],
+    ids=["srun --pty bash", "salloc", "srun in salloc"],
+)
+def test_an_interactive_shell_is_one_process(ds, launch, monkeypatch, job, terminal, is_shell):
+    launch(SLURM_PROCID=0, SLURM_NTASKS=4, SLURM_STEP_NUM_TASKS=4)
+    launch(SLURM_JOB_NAME=job, SLURM_PTY_PORT=1)
+    monkeypatch.setattr("os.isatty", lambda descriptor: terminal)
+    assert ids(ds, rank="auto") == ids(ds, rank=0, world_size=1 if is_shell else 4)
+
+
 def test_auto_never_guesses(ds, launch):
     assert ids(ds, rank="auto") == list(range(101))
     with pytest.raises(ss.RequestError, match="found a world size of 1, not world_size=8"):

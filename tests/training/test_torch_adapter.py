@@ -116,7 +116,9 @@ def test_ranks_come_from_the_launcher(local, monkeypatch):
     with pytest.raises(ss.RequestError, match="no rank was given"):
         make(local[0])
     monkeypatch.setenv("RANK", "2")
-    assert [plain(batch) for batch in make(local[0])[1]] == expected(local[0], rank=2, world_size=3)
+    for options in ({}, {"rank": "auto"}):
+        batches = [plain(batch) for batch in make(local[0], **options)[1]]
+        assert batches == expected(local[0], rank=2, world_size=3)
     for options in ({"rank": 0}, {"world_size": 2}, {"rank": 2, "world_size": 2}):
         with pytest.raises(ss.RequestError, match="rank"):
             make(local[0], **options)

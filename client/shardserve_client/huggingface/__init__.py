@@ -316,6 +316,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             context.update(steps_in_epoch=loader.left, num_update_steps_per_epoch=updates)
         return super()._run_epoch(**context)
 
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
+        """An epoch that a callback has ended is over after a resume too."""
+        loader, control = self._train_loader, self.control
+        saved = self.state.stateful_callbacks.get(_ShardservePosition.__name__)
+        if loader and saved and control.should_epoch_stop and not control.should_training_stop:
+            saved["stream"] = {**saved["stream"], "epoch": loader.epoch + 1, "position": 0}
+            saved["stream"].pop("window", None)
+        return super()._save_checkpoint(*arguments, **keywords)
+
     # Losses and metrics
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:

@@ -58,8 +58,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     @property
     def workers(self) -> int:
         """The first thing that Keras asks of a dataset in each `fit`, `evaluate` and `predict`."""
-        take_over(self)
-        return self._workers
+        return 1 if take_over(self) else self._workers
 
     @workers.setter
     def workers(self, value: int) -> None:

@@ -7,6 +7,7 @@ depends on Keras's internals.
 """
 
 import inspect
+import warnings
 from typing import Any
 
 import keras
@@ -16,11 +17,11 @@ from ..errors import RequestError
 from .weights import Weigher
 
 
-def take_over(data: Any) -> None:
-    """If Keras is making an adapter for that dataset, have it read through a Feed."""
+def take_over(data: Any) -> bool:
+    """Whether Keras is making an adapter for that dataset, which then reads through a Feed."""
     adapter: Any = _caller("__init__")[1].get("self")
     if not hasattr(adapter, "py_dataset") or adapter.py_dataset is not data:
-        return
+        return False
     data._distribute()
     adapter.py_dataset = feed = Feed(data, adapter.class_weight)
     if feed.weigher:
@@ -33,6 +34,7 @@ def take_over(data: Any) -> None:
             f"Keras {keras.__version__} would divide the batches among the processes a second "
             'time. Give the distribution auto_shard_dataset=False, and the dataset rank="auto".'
         )
+    return True
 
 
 def require_not_sharded() -> None:
@@ -48,8 +50,20 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     """The dataset's batches, with weights that fit the model, in the epoch that `fit` is in."""
 
     def __init__(self, data: Any, class_weight: Any) -> None:
-        super().__init__(data._workers, data.use_multiprocessing, data.max_queue_size)
+        super().__init__()
         method, call = _caller("fit", "evaluate", "predict")
+        if data._workers > 1 or data.use_multiprocessing:
+            warnings.warn(
+                "KerasDataset reads ahead by itself, so workers and use_multiprocessing have no "
+                "effect: Keras's queue would carry batches from one epoch into the next.",
+                stacklevel=2,
+            )
+        if method == "predict" and data._options.get("shuffle", True):
+            warnings.warn(
+                "This KerasDataset is shuffled, so the predictions are not in the order of the "
+                "records, and each call has another order. Give it shuffle=False.",
+                stacklevel=2,
+            )
         self._data, self.weigher = data, None
         self._initial_epoch = call.get("initial_epoch", 0)
         self._start, self._was_set = data.epoch, data.epoch != data._counted

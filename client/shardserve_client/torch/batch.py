@@ -109,6 +109,11 @@ def as_tensors(name: str, value: Any) -> Any:
 
 def as_jagged_tensors(name: str, value: Any) -> Any:
     """As `as_tensors`, but rows with one ragged axis become torch's own jagged tensors."""
+    if type(value) is np.ndarray:  # Nearly every value of every batch, so it is kept short.
+        try:
+            return torch.from_numpy(value)
+        except (TypeError, ValueError):
+            pass
     if not (isinstance(value, Ragged) and is_numeric(value.values)):
         return as_tensors(name, value)
     lengths = value.lengths

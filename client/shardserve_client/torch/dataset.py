@@ -106,7 +106,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _open(self) -> Stream:
         options, world = dict(self._options), torch_world() or self._world
-        if options.get("rank") is None:
+        if options.get("rank") is None or (world and options["rank"] == "auto"):
             options["rank"], size = world or (None, 1)
             if options.setdefault("world_size", size) != size:
                 raise RequestError(f"This job's world size is {size}; for another, pass rank= too.")
