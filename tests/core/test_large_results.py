@@ -30,6 +30,7 @@ def test_normalised_pixels_are_those_of_plain_numpy(dataset_of, monkeypatch, siz
         "hwc": ss.Image(**options),
         "chw": ss.Image(layout="CHW", **options),
         "half": ss.Image(dtype="float16", **options),
+        "half_chw": ss.Image(dtype="float16", layout="CHW", **options),
         "double": ss.Image(dtype="float64", **options),
         "mean_image": ss.Raw("uint8", (*size, 3), key="x", mean=pixels[0, 0], std=STD),
         "cast": ss.Raw("uint8", (*size, 3), key="x", dtype="float32"),
@@ -40,6 +41,7 @@ def test_normalised_pixels_are_those_of_plain_numpy(dataset_of, monkeypatch, siz
         "hwc": expected,
         "chw": expected.transpose(0, 3, 1, 2),
         "half": expected.astype(np.float16),
+        "half_chw": expected.astype(np.float16).transpose(0, 3, 1, 2),
         "double": plainly(pixels, np.float64, **numbers),
         "mean_image": plainly(pixels, np.float32, mean=pixels[0, 0], std=STD),
         "cast": pixels.astype(np.float32),
@@ -92,3 +94,13 @@ def test_padding_and_cutting_match_a_loop(dataset_of, shape, dtype):
     np.testing.assert_array_equal(batch["x"], expected, strict=True)
     lengths = np.array([min(len(row), 6) for row in rows], np.int64)
     np.testing.assert_array_equal(batch.lengths["x"], lengths, strict=True)
+
+
+def test_only_pixels_that_are_there_must_fit_a_narrow_type(dataset_of):
+    pixels = np.full((2, 1 << 16), 100, np.uint8)
+    pixels[1, 5] = 200
+    dataset = dataset_of([{"x": row.tobytes()} for row in pixels])
+    stream = dataset.batches(1, {"x": ss.Raw("uint8", scale=500, dtype="float16")}, shuffle=False)
+    assert (next(stream)["x"] == np.float16(50_000)).all()
+    with pytest.raises(ss.DataError, match=r"record 1.*does not fit in float16"):
+        next(stream)

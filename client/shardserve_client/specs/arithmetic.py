@@ -25,7 +25,7 @@ _MAX_WAITS = 1
 def apply_in_turn(operations: Sequence[Operation], items: Array, out: Array) -> None:
     """Fill the contiguous `out` with the results for `items`, computing in the type of `out`."""
     if items.size > _RUN:
-        shape = _run_shape(items.shape[1:], max(operand.ndim for _, operand in operations))
+        shape = _run_shape(items.shape, max(operand.ndim for _, operand in operations))
         operations = [(function, _tiled(operand, shape)) for function, operand in operations]
         items, out = items.reshape(-1, *shape), out.reshape(-1, *shape)
         done = _apply_in_blocks(operations, items, out)
@@ -34,13 +34,14 @@ def apply_in_turn(operations: Sequence[Operation], items: Array, out: Array) -> 
         items = function(items, operand, out=out, dtype=out.dtype)
 
 
-def _run_shape(item_shape: tuple[int, ...], operand_axes: int) -> tuple[int, ...]:
-    """The operands' axes, after as many repeats of them as make a long run and divide an item."""
-    split = len(item_shape) - operand_axes
-    period, repeats = item_shape[split:], 1
-    for size in reversed(item_shape[:split]):
-        least = -(-_RUN // (repeats * math.prod(period)))
-        repeats *= next((n for n in range(least, least + 64) if not size % n), size)
+def _run_shape(shape: tuple[int, ...], operand_axes: int) -> tuple[int, ...]:
+    """The operands' axes, after as many repeats of them as make a long run and divide `shape`."""
+    split = len(shape) - operand_axes
+    period, repeats = shape[split:], 1
+    for axis in reversed(range(split)):
+        least, size = -(-_RUN // (repeats * math.prod(period))), shape[axis]
+        divisors = (n for n in range(least, least + 64) if not size % n)
+        repeats *= next(divisors, size if axis else 1)
     return (repeats, *period)
 
 

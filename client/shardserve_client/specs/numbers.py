@@ -1,5 +1,8 @@
 """Casting and normalising, which happen in the client so that narrow types cross the wire."""
 
+import contextlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +13,8 @@ from ..core.columns import Array
 from ..errors import RequestError, RowError
 from .arithmetic import Operation, apply_in_turn
 from .base import Spec, frozen, memory_claim
+
+_LOOKED_UP_VALUES = 1 << 15
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,7 +54,7 @@ class Numeric(Spec, abstract=True):
             claim(items.size * np.dtype(self.dtype or np.float32).itemsize)
         if self._normalises:
             target = np.dtype(self.dtype or _default_float(items.dtype))
-            return checked_cast(self._normalise(items, target, axes_after_channel), target)
+            return self._normalise(items, target, axes_after_channel)
         return items if self.dtype is None else checked_cast(items, np.dtype(self.dtype))
 
     def _normalise(self, items: Array, target: np.dtype[Any], axes_after_channel: int) -> Array:
@@ -70,13 +75,36 @@ class Numeric(Spec, abstract=True):
                     f"{items.shape[1:]}."
                 ) from None
             operations.append((operation, operand))
-        result = buffers.empty(items.shape, dtype)
-        overflows: list[bool] = []
-        with np.errstate(over="call", call=lambda *_: overflows.append(True)):
-            apply_in_turn(operations, items, result)
-        if overflows:
-            _refuse(np.isinf(result) & ~np.isinf(items), items, f"{result.dtype} once normalised")
-        return result
+        if items.dtype == np.uint8 and target.itemsize < 4 and items.size > _LOOKED_UP_VALUES:
+            channels = np.broadcast_shapes(*(operand.shape for _, operand in operations))
+            if math.prod(channels) <= 4:
+                with contextlib.suppress(RowError):  # Perhaps for a value that is not there.
+                    return _look_up(operations, items, target, channels)
+        return _compute(operations, items, target)
+
+
+def _compute(operations: Sequence[Operation], items: Array, target: np.dtype[Any]) -> Array:
+    result = buffers.empty(items.shape, operations[0][1].dtype)
+    overflows: list[bool] = []
+    with np.errstate(over="call", call=lambda *_: overflows.append(True)):
+        apply_in_turn(operations, items, result)
+    if overflows:
+        _refuse(np.isinf(result) & ~np.isinf(items), items, f"{result.dtype} once normalised")
+    return checked_cast(result, target)
+
+
+def _look_up(
+    operations: Sequence[Operation], pixels: Array, target: np.dtype[Any], channels: tuple[int, ...]
+) -> Array:
+    """As `_compute`, from each channel's 256 results. NumPy is slow to make 16-bit floats."""
+    count = math.prod(channels)
+    levels = np.arange(256, dtype=np.uint8).repeat(count).reshape(256, *channels)
+    table = _compute(operations, levels, target).reshape(256, count).T.ravel()
+    firsts = np.arange(0, 256 * count, 256, np.uint16).reshape(channels)
+    places = buffers.empty(pixels.shape, firsts.dtype)
+    apply_in_turn([(np.add, firsts)], pixels, places)
+    result: Array = table[places]
+    return result
 
 
 def _default_float(stored: np.dtype[Any]) -> np.dtype[Any]:
