@@ -8,6 +8,7 @@ from .arrays import Audio, Tensor
 from .base import Binding, Output, Spec, spec_from_json, spec_to_json
 from .boxes import Boxes
 from .images import Image, Video
+from .masks import Mask
 from .raw import Raw
 from .stored import Fixed, Padded, Record, VarLen, infer_spec
 from .text import Text
@@ -19,6 +20,7 @@ __all__ = [
     "Features",
     "Fixed",
     "Image",
+    "Mask",
     "Output",
     "Padded",
     "Raw",
@@ -62,7 +64,7 @@ def choose_specs(features: Features, schema: Schema, preset: Mapping[str, Spec])
         raise RequestError("features is empty: name at least one, or pass None for all.")
     for spec in specs.values():
         spec._check_among(specs)
-    return specs
+    return {name: spec._following(specs) for name, spec in specs.items()}
 
 
 def bind(name: str, spec: Spec, schema: Schema) -> Binding:

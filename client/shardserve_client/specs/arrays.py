@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -78,13 +78,18 @@ class Tensor(decoded.Decodable):
 class Audio(decoded.Decodable):
     """WAV or FLAC as float32 `[B, samples, channels]`, from -1 to 1; see `batch.lengths`.
 
-    Each is cut or padded to `length`, or padded to the longest. A file must have the `channels`
-    and the `sample_rate`, where those are given; nothing is mixed or resampled.
+    A file must have the `channels` and the `sample_rate`, where those are given. It is converted
+    to `resample` samples a second, if that is given, and then padded to the longest, or else cut
+    or padded to `length`. `sampling="random"` cuts a random window; see `batch.starts`.
     """
 
     length: int | None = None
     channels: int | None = None
     sample_rate: int | None = None
+    _: KW_ONLY
+    sampling: Literal["start", "random"] = "start"
+    resample: int | None = None
+    seed: int = 0
 
     _decoder = "audio"
 
@@ -93,6 +98,11 @@ class Audio(decoded.Decodable):
         for name in ("length", "channels", "sample_rate"):
             if (value := getattr(self, name)) is not None:
                 self._set(**{name: whole_number(name, value, 1, 1 << 28)})
+        if self.resample is not None:
+            self._set(resample=whole_number("resample", self.resample, 1, 1 << 20))
+        self._set(seed=whole_number("seed", self.seed))
+        if one_of("sampling", self.sampling, "start", "random") == "random" and not self.length:
+            raise RequestError("With sampling='random', give the length of the window.")
 
     def _probe(self) -> Spec | None:
         return None if self.channels else Audio(1, key=self.key, on_error="mask")
@@ -110,7 +120,7 @@ class Audio(decoded.Decodable):
 
         def build(columns: Sequence[Column]) -> Output:
             clips, faults, notes = decoded.read_decoded(columns)
-            output = decoded.padded_output(clips, faults, notes["lengths"], default)
+            output = decoded.padded_output(clips, faults, notes, default, self.sampling == "random")
             return decoded.clear_padding(self._finish(output), self)
 
         return Binding((layout,), build, 2)

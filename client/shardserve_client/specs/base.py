@@ -78,8 +78,9 @@ class Spec:
             object.__setattr__(self, name, value)
 
     def _options(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
-        ordered = sorted(fields(self), key=lambda field: bool(field.kw_only))
+        """Those that were given, and differ from their defaults."""
+        given = (field for field in fields(self) if field.init)
+        ordered = sorted(given, key=lambda field: bool(field.kw_only))
         values = ((field, getattr(self, field.name)) for field in ordered)
         return {field.name: value for field, value in values if value != field.default}
 
@@ -96,6 +97,10 @@ class Spec:
 
     def _check_among(self, specs: Mapping[str, "Spec"]) -> None:
         """Refuse to be one of these, if it needs an output that they lack."""
+
+    def _following(self, specs: Mapping[str, "Spec"]) -> "Spec":
+        """With the options that it takes from another of these."""
+        return self
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         raise NotImplementedError
@@ -139,7 +144,7 @@ def spec_from_json(document: Mapping[str, Any]) -> Spec:
     if not isinstance(name, str) or name not in Spec._by_name:
         raise RequestError(unknown_name("spec", name, Spec._by_name))
     kind = Spec._by_name[name]
-    known = {field.name: field for field in fields(kind)}
+    known = {field.name: field for field in fields(kind) if field.init}
     for option in options.keys() - known.keys():
         raise RequestError(unknown_name(f"{name} option", option, known))
     for option, field in known.items():

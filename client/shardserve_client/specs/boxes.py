@@ -11,10 +11,10 @@ from ..core.arguments import one_of
 from ..core.columns import Array, Column, Layout, offsets_of
 from ..core.ragged import Ragged
 from ..core.schema import Schema, find_feature
-from ..errors import RequestError, RowError, unknown_name
+from ..errors import RequestError, RowError
 from . import rows
 from .base import Binding, Output, Spec
-from .images import Pixels
+from .images import require_pixels
 
 _DETECTION_API = "image/object/bbox"
 _CORNERS = {"yxyx": ("ymin", "xmin", "ymax", "xmax"), "xyxy": ("xmin", "ymin", "xmax", "ymax")}
@@ -54,9 +54,7 @@ class Boxes(Spec):
         return replace(self, output_order=None, output_normalized=None)
 
     def _check_among(self, specs: Mapping[str, Spec]) -> None:
-        images = [name for name, spec in specs.items() if isinstance(spec, Pixels)]
-        if self.image not in images:
-            raise RequestError(unknown_name("Image or Video output", self.image, images))
+        require_pixels(self.image, specs)
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         prefixes = [] if key in schema else [key] if self.key else [key, _DETECTION_API]

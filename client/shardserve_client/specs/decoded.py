@@ -134,16 +134,23 @@ def default_item(
 
 
 def padded_output(
-    items: Array, faults: Faults, lengths: list[int], default: Array | None
+    items: Array,
+    faults: Faults,
+    notes: Mapping[str, Any],
+    default: Array | None,
+    may_start_later: bool,
 ) -> Output:
     """One item to a row, each a padded sequence. A row without one is all `default`."""
-    counts, present = np.array(lengths, np.int64), None
+    counts, present = np.array(notes["lengths"], np.int64), None
+    starts = None  # An older server does not say.
+    if "starts" in notes or not may_start_later:
+        starts = np.array(notes.get("starts", [0] * len(counts)), np.int64)
     if default is not None:
         present = (counts > 0) | np.isin(np.arange(len(counts)), list(faults))
         for row in np.flatnonzero(~present):
             items[row][...] = default
     errors = [RowError(row, faults[row]) for row in sorted(faults)]
-    return Output(items, counts, present, errors=errors)
+    return Output(items, counts, present, errors=errors, starts=starts)
 
 
 def clear_padding(output: Output, spec: Decodable) -> Output:

@@ -1,6 +1,6 @@
 """The specs for images and video. The server decodes; only casting and normalising are here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -9,8 +9,8 @@ import numpy as np
 from ..core.arguments import one_of, whole_number
 from ..core.columns import Column, Layout
 from ..core.schema import Schema, find_feature
-from ..errors import RequestError
-from .base import Binding, Output, as_shape, as_tuple
+from ..errors import RequestError, unknown_name
+from .base import Binding, Output, Spec, as_shape, as_tuple
 from .decoded import (
     Decodable,
     arrange,
@@ -116,12 +116,16 @@ class Pixels(Decodable, abstract=True):
         return self.flip or self.fit.startswith("random")
 
     @property
-    def _frame_shape(self) -> tuple[int, ...] | None:
+    def _frame_size(self) -> tuple[int, ...] | None:
         """That of every image made, if they must all have the same."""
         size, stored = self.size, self.stored_shape
         if size is None and stored and all(isinstance(n, int) and n > 0 for n in stored):
             size = stored[-2:] if self.stored_layout == "CHW" else stored[:2]
-        return None if size is None else self._shape_of(*size)
+        return None if size is None else tuple(size)
+
+    @property
+    def _frame_shape(self) -> tuple[int, ...] | None:
+        return None if (size := self._frame_size) is None else self._shape_of(*size)
 
     def _shape_of(self, *size: int) -> tuple[int, ...]:
         return (*size, self.channels) if self.layout == "HWC" else (self.channels, *size)
@@ -142,6 +146,12 @@ _ONLY_WITH = {
     "area": ("random_resized_crop",),
     "aspect": ("random_resized_crop",),
 }
+
+
+def require_pixels(name: str, specs: Mapping[str, Spec]) -> None:
+    images = [name for name, spec in specs.items() if isinstance(spec, Pixels)]
+    if name not in images:
+        raise RequestError(unknown_name("Image or Video output", name, images))
 
 
 def _interval(name: str, value: Any, greatest: float) -> tuple[float, float]:
@@ -196,7 +206,7 @@ class Video(Pixels):
     """A list of frames as `[B, T, H, W, C]`, padded with zeros; `batch.lengths` has their number.
 
     `frames` are chosen evenly over the clip, from its start, or from a random frame; in
-    the last two, `stride` apart.
+    the last two, `stride` apart. `batch.starts` has the number of the first.
     """
 
     size: Any = None
@@ -216,6 +226,11 @@ class Video(Pixels):
         if self.stride > 1 and self.sampling == "even" and self.frames:
             raise RequestError("stride needs sampling to be 'start' or 'random'.")
 
+    @property
+    def _may_start_later(self) -> bool:
+        """Whether a clip can begin after its first frame. One even frame is the middle one."""
+        return self.sampling == "random" or (self.sampling == "even" and self.frames == 1)
+
     def _bind(self, key: str, schema: Schema) -> Binding:
         layout = Layout(find_feature(schema, key).name, "bytes")
         dtype = np.dtype(self.stored_dtype).newbyteorder("=")
@@ -223,7 +238,7 @@ class Video(Pixels):
 
         def build(columns: Sequence[Column]) -> Output:
             clips, faults, notes = read_decoded(columns)
-            output = padded_output(clips, faults, notes["lengths"], default)
+            output = padded_output(clips, faults, notes, default, self._may_start_later)
             return clear_padding(self._finish_pixels(output, columns), self)
 
         return Binding((layout, *size_layouts(self.stored_shape or (), schema)), build, 3)

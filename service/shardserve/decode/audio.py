@@ -1,7 +1,10 @@
 """The decoder of WAV and FLAC audio."""
 
 import io
+import math
 from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +13,15 @@ from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.specs import Audio
 from shardserve_client.specs.decoded import BadValueError
 
+from .augment import Draws
 from .protocol import Decoded, Decoder, allocate, decode_each, split_values
 
 MAX_SAMPLES = 1 << 28
+MAX_RATIO = 256
+"""Between a file's sample rate and the one that it is resampled to."""
 
+_FILTER_REACH = 512
+"""The samples on each side, at the lower rate, beyond which none adds to a resampled one."""
 _SAMPLE = np.dtype(np.float32)
 
 
@@ -31,10 +39,12 @@ class AudioDecoder(Decoder[Audio]):
     def decode(self, columns: Sequence[Column], cursors: Array) -> Decoded:
         spec, values, present = self.spec, split_values(columns[0]), columns[0].present
         clips: dict[int, Array] = {}
+        is_random, starts, places = spec.sampling == "random", [0] * len(values), cursors.tolist()
 
         def work(row: int) -> None:
             if present is None or present[row]:
-                clips[row] = self._checked(*_read_audio(values[row], spec.length))
+                draw = Draws.of(self.seed, spec.seed, *places[row]).time if is_random else 0
+                clips[row], starts[row] = _read_clip(values[row], spec, draw)
             elif spec.default is None:
                 raise BadValueError("is missing, and has no default")
 
@@ -42,23 +52,17 @@ class AudioDecoder(Decoder[Audio]):
         channels = spec.channels or (clips[min(clips)].shape[1] if clips else 1)
         for row in [row for row, clip in clips.items() if clip.shape[1] != channels]:
             faults[row] = f"has {clips.pop(row).shape[1]} channels, in a batch with {channels}"
+            starts[row] = 0
         lengths = [len(clips.get(row, ())) for row in range(len(values))]
         batch = allocate((len(values), spec.length or max(lengths), channels), _SAMPLE)
         batch[...] = 0
         for row, clip in clips.items():
             batch[row, : len(clip)] = clip
-        return Decoded(batch, faults, lengths=lengths)
-
-    def _checked(self, clip: Array, rate: int) -> Array:
-        if (wanted := self.spec.sample_rate) not in (None, rate):
-            raise BadValueError(f"should have {wanted:,} samples a second, but has {rate:,}")
-        if (wanted := self.spec.channels) not in (None, clip.shape[1]):
-            raise BadValueError(f"should have {wanted} channels, but has {clip.shape[1]}")
-        return clip
+        return Decoded(batch, faults, lengths=lengths, starts=starts if is_random else None)
 
 
-def _read_audio(data: memoryview, most: int | None) -> tuple[Array, int]:
-    """float32 `[samples, channels]`, of `most` samples at most, and the sample rate."""
+def _read_clip(data: memoryview, spec: Audio, draw: float) -> tuple[Array, int]:
+    """float32 `[samples, channels]` and their start, which `draw` places from 0 up to 1."""
     import soundfile  # It loads a shared library, which only those with audio should need.
 
     head = bytes(data[:12])
@@ -71,19 +75,58 @@ def _read_audio(data: memoryview, most: int | None) -> tuple[Array, int]:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             if not is_wave and file.format != "FLAC":
                 raise BadValueError(f"is not WAV or FLAC, but {file.format}")
-            count = min(file.frames, most or file.frames)
-            if count * file.channels > MAX_SAMPLES:
-                raise BadValueError(
-                    f"declares {file.frames:,} samples; the limit is {MAX_SAMPLES:,}"
-                )
-            claim(count * file.channels * _SAMPLE.itemsize)
-            samples, rate = file.read(count, "float32", always_2d=True), file.samplerate
+            stored, rate = file.samplerate, spec.resample or file.samplerate
+            _check_format(spec, stored, file.channels)
+            total = (2 * file.frames * rate + stored) // (2 * stored)
+            count = min(total, spec.length or total)
+            start = int(draw * (total - count + 1))
+            if rate == stored:
+                return _read(file, start, count), start
+            return _read_resampled(file, start, count, rate), start
     except soundfile.SoundFileError as error:
         reason = str(getattr(error, "error_string", error)).rstrip(".")
         raise BadValueError(f"is audio that cannot be decoded: {reason}") from None
+
+
+def _check_format(spec: Audio, rate: int, channels: int) -> None:
+    if (wanted := spec.sample_rate) not in (None, rate):
+        raise BadValueError(f"should have {wanted:,} samples a second, but has {rate:,}")
+    if (wanted := spec.channels) not in (None, channels):
+        raise BadValueError(f"should have {wanted} channels, but has {channels}")
+    if (wanted := spec.resample) and max(rate, wanted) > MAX_RATIO * min(rate, wanted):
+        raise BadValueError(
+            f"has {rate:,} samples a second, which differs from {wanted:,} by more than a factor "
+            f"of {MAX_RATIO}"
+        )
+
+
+def _read(file: Any, start: int, count: int) -> Array:
+    if count * file.channels > MAX_SAMPLES:
+        raise BadValueError(f"declares {file.frames:,} samples; the limit is {MAX_SAMPLES:,}")
+    claim(count * file.channels * _SAMPLE.itemsize)
+    if start:
+        file.seek(start)
+    samples: Array = file.read(count, "float32", always_2d=True)
     if len(samples) < count:
-        raise BadValueError(f"is cut short, at {len(samples):,} of its {count:,} samples")
-    return samples, rate
+        found = start + len(samples)
+        raise BadValueError(f"is cut short, at {found:,} of its {start + count:,} samples")
+    return samples
+
+
+def _read_resampled(file: Any, start: int, count: int, rate: int) -> Array:
+    """A window of the whole clip at `rate`, made of no more than the filter needs."""
+    import soxr
+
+    ratio = Fraction(rate, file.samplerate)
+    reach = _FILTER_REACH * max(ratio, 1)
+    # Only from a sample that both rates have is the result in phase with that of the whole clip.
+    first = max(start - reach, 0) // ratio.numerator * ratio.denominator
+    stored = min(math.ceil((start + count + reach) / ratio), file.frames) - first
+    if (made := math.ceil(stored * ratio) * file.channels) > MAX_SAMPLES:
+        raise BadValueError(f"would be resampled to {made:,} samples; the limit is {MAX_SAMPLES:,}")
+    claim(made * _SAMPLE.itemsize)
+    samples: Array = soxr.resample(_read(file, first, stored), file.samplerate, rate)
+    return samples[start - int(first * ratio) :][:count]
 
 
 def _refuse_if_cut(data: memoryview) -> None:
