@@ -7,6 +7,7 @@ import pytest
 
 import shardserve_client as ss
 from shardserve_client.specs import arithmetic
+from shardserve_client.stream import plan_of
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -104,3 +105,13 @@ def test_only_pixels_that_are_there_must_fit_a_narrow_type(dataset_of):
     assert (next(stream)["x"] == np.float16(50_000)).all()
     with pytest.raises(ss.DataError, match=r"record 1.*does not fit in float16"):
         next(stream)
+
+
+def test_a_server_need_not_know_bfloat16(dataset_of):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 1 << 14, 3), np.uint8)
+    spec = ss.Raw("uint8", (1 << 14, 3), mean=MEAN, dtype=bfloat16)
+    stream = dataset_of([{"x": pixels.tobytes()}]).batches(1, {"x": spec})
+    assert b"bfloat16" not in plan_of(stream).encode()
+    expected = plainly(pixels, np.float32, mean=MEAN).astype(bfloat16)
+    np.testing.assert_array_equal(next(stream)["x"], expected, strict=True)

@@ -13,7 +13,7 @@ from .schema import ValueType
 Array = NDArray[Any]
 
 _COPIED_BYTES = 1 << 16
-_NUMBERS = {"int64": np.dtype(np.int64), "float32": np.dtype(np.float32)}
+_NUMBERS: dict[str, np.dtype[Any]] = {"int64": np.dtype(np.int64), "float32": np.dtype(np.float32)}
 _OBJECT = np.dtype(object)
 
 

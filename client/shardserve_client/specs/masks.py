@@ -57,7 +57,8 @@ class Mask(Image):
 
     def _for_server(self) -> Spec:
         """An image with the same geometry and seed gets the same random choices."""
-        return Image(**{option.name: getattr(self, option.name) for option in fields(Image)})
+        options = {option.name: getattr(self, option.name) for option in fields(Image)}
+        return Image(**options)._for_server()
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         return super()._bind(key, schema)._replace(finish=self._compare_sizes)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Numeric(Spec, abstract=True):
     @property
     def _converts(self) -> bool:
         return self.dtype is not None or self._normalises
+
+    def _for_server(self) -> Spec:
+        """NumPy knows bfloat16 only where ml_dtypes is imported, and a server does not cast."""
+        return replace(self, dtype="float32") if self.dtype == "bfloat16" else self
 
     def _convert(self, items: Array, axes_after_channel: int = 0) -> Array:
         """Raises RowError with the index, along the first axis, of a value that does not fit."""
@@ -100,7 +104,7 @@ def _look_up(
     count = math.prod(channels)
     levels = np.arange(256, dtype=np.uint8).repeat(count).reshape(256, *channels)
     table = _compute(operations, levels, target).reshape(256, count).T.ravel()
-    firsts = np.arange(0, 256 * count, 256, np.uint16).reshape(channels)
+    firsts = np.arange(0, 256 * count, 256, dtype=np.uint16).reshape(channels)
     places = buffers.empty(pixels.shape, firsts.dtype)
     apply_in_turn([(np.add, firsts)], pixels, places)
     result: Array = table[places]
