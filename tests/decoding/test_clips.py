@@ -111,6 +111,12 @@ def test_bad_windows_and_rates(dataset_of):
         whole(dataset, {"x": ss.Audio(sample_rate=16000, resample=16000)})
 
 
+def test_a_video_that_is_not_sampled_at_random_starts_at_its_first_frame(dataset_of):
+    dataset = dataset_of([{"x": [labelled(4, 4)["image"]] * count} for count in (2, 5)])
+    batch = whole(dataset, {"x": ss.Video(4, 3)})
+    np.testing.assert_array_equal(batch.starts["x"], np.zeros(2, np.int64), strict=True)
+
+
 def labelled(height, width):
     labels = np.random.default_rng(height).integers(1, 9, (height, width), np.uint8) * 20
     return {"image": png(np.dstack([labels] * 3)), "labels": png(labels)}

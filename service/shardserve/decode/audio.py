@@ -118,7 +118,7 @@ def _read_resampled(file: Any, start: int, count: int, rate: int) -> Array:
     import soxr
 
     ratio = Fraction(rate, file.samplerate)
-    reach = _FILTER_REACH * max(ratio, Fraction(1))
+    reach = _FILTER_REACH * math.ceil(ratio)
     # Only from a sample that both rates have is the result in phase with that of the whole clip.
     first = max(start - reach, 0) // ratio.numerator * ratio.denominator
     stored = min(math.ceil((start + count + reach) / ratio), file.frames) - first
