@@ -3,11 +3,17 @@
 import io
 import struct
 import zlib
+from typing import get_args
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
+from shardserve import native
 from shardserve.decode.augment import Axis, Geometry
+from shardserve.decode.image import ImageDecoder
+from shardserve_client.core.columns import Column, Layout
+from shardserve_client.specs.images import Fit, Interpolation
 
 
 def picture(height=37, width=53, channels=3, seed=0):
@@ -86,3 +92,56 @@ def any_geometry(pick, height, width):
         return Axis(start, end - start, resized, offset, size)
 
     return Geometry(axis(height), axis(width), pick.random() < 0.5)
+
+
+def any_options(pick):
+    """The options of an image spec that has a size."""
+    fit = pick.choice(get_args(Fit))
+    options = {
+        "size": (pick.randint(1, 40), pick.randint(1, 70)),
+        "channels": pick.choice([1, 3, 3, 3, 4]),
+        "interpolation": pick.choice(["bilinear", "bilinear", *get_args(Interpolation)]),
+        "antialias": pick.random() < 0.25,
+        "fit": fit,
+        "layout": pick.choice(["HWC", "HWC", "CHW"]),
+        "flip": pick.random() < 0.5,
+        "seed": pick.choice([0, pick.getrandbits(63)]),
+    }
+    if fit in ("crop", "random_crop") and pick.random() < 0.5:
+        options["short_side"] = pick.randint(1, 90)
+    if fit == "random_crop":
+        options["padding"] = pick.choice([0, 4, 60])
+    if fit == "random_resized_crop" and pick.random() < 0.5:
+        options["area"] = tuple(sorted(pick.uniform(0.001, 1) for _ in "12"))
+        options["aspect"] = tuple(sorted(10 ** pick.uniform(-2, 2) for _ in "12"))
+    return options
+
+
+def any_batch(pick, count=6):
+    """A spec's options, and stored values for it: raw pixels, or else mostly JPEG."""
+    options, random = any_options(pick), np.random.default_rng(pick.getrandbits(32))
+    if pick.random() < 0.5:
+        return options, [any_jpeg(random) for _ in range(count - 1)] + [encode(picture(9, 14))]
+    size, channels = (pick.randint(1, 40), pick.randint(1, pick.choice([9, 300]))), options["channels"]
+    is_planar = pick.random() < 0.3
+    options["stored_shape"] = (channels, *size) if is_planar else (*size, channels)
+    options["stored_layout"] = "CHW" if is_planar else "HWC"
+    return options, [random.bytes(size[0] * size[1] * channels) for _ in range(count)]
+
+
+def decode(spec, values, cursors, seed=0, view="a view"):
+    """The pixels, transforms and faults of one batch, with no dataset behind it."""
+    data = np.frombuffer(b"".join(values), np.uint8).copy()
+    column = Column(data, sizes=np.array(list(map(len, values))))
+    decoded = ImageDecoder(spec, Layout("x", "bytes", 1), seed, view).decode([column], cursors)
+    return decoded.items.tobytes(), decoded.transforms.tobytes(), decoded.faults
+
+
+def decode_by_twin(*arguments):
+    """With no C of ours: by NumPy, libjpeg-turbo and hashlib."""
+    with patch.object(native, "enabled", False):
+        return decode(*arguments)
+
+
+def any_cursors(pick, count):
+    return np.array([[pick.getrandbits(pick.randint(1, 63)) for _ in "12"] for _ in range(count)])

@@ -19,11 +19,10 @@ RANDOM = ss.Image(16, fit="random_resized_crop", flip=True)
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """The images that are really decoded, from an empty cache on."""
-    seen, decode_image, render_jpeg = [], renderer.decode_image, renderer.render_jpeg
+    """The images that Python really decodes, from an empty cache on."""
+    seen, decode_image = [], renderer.decode_image
     monkeypatch.setattr(renderer, "decode_image", lambda *a: seen.append(a) or decode_image(*a))
-    monkeypatch.setattr(renderer, "render_jpeg", lambda *a: render_jpeg(*a) and not seen.append(a))
-    monkeypatch.setattr(cache, "_cache", None)
+    monkeypatch.setattr(cache, "_mapped", {})
     return seen
 
 
@@ -244,7 +243,7 @@ def test_bad_frames(dataset_of):
 
 @pytest.mark.parametrize("spec", [ss.Image(32), ss.Image(), RANDOM], ids=repr)
 def test_the_cache_saves_decoding_and_changes_nothing(dataset_of, decodes, monkeypatch, spec):
-    records = [{"x": encode(picture(32, 32, seed=i), "JPEG")} for i in range(20)]
+    records = [{"x": encode(picture(32, 32, seed=i))} for i in range(20)]
     results = {}
     for budget in (0, 40_000, 10**8):
         monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", str(budget))
@@ -255,11 +254,10 @@ def test_the_cache_saves_decoding_and_changes_nothing(dataset_of, decodes, monke
             counts.append(len(decodes))
             images += [image.tobytes() for image in batch["x"]] + [batch.transforms["x"].tobytes()]
             batch["x"][0][...] = 0
-        assert cache.cache().used <= budget
         results[budget] = counts, images
     assert (results[0][0], results[10**8][0]) == ([20, 20, 20], [20, 0, 0])
     first, second, third = results[40_000][0]
-    assert first == 20 and 5 < second == third < 20  # Full, it keeps what it has.
+    assert first == 20 and 20 - 40_000 // 3072 <= second == third < 12  # Full, it keeps what it has.
     assert results[0][1] == results[40_000][1] == results[10**8][1]
 
 

@@ -5,12 +5,11 @@ from random import Random
 import numpy as np
 import pytest
 import simplejpeg
-from pictures import any_geometry, any_jpeg, encode, picture, read
+from pictures import any_cursors, any_jpeg, decode, decode_by_twin, encode, picture, read
 
 import shardserve_client as ss
 from shardserve import native
-from shardserve.decode import cache
-from shardserve.decode.resize import render, render_jpeg
+from shardserve.execution.executor import executor
 from shardserve.formats.jpeg import decode_usual
 from shardserve.native import kernels
 
@@ -27,19 +26,11 @@ def by_libjpeg(data, channels=3):
     return simplejpeg.decode_jpeg(data, {1: "GRAY", 3: "RGB"}[channels], fastdct=True)
 
 
-def test_any_usual_file_whole_and_resized():
-    random, pick, resized = np.random.default_rng(0), Random(0), 0
+def test_any_usual_file():
+    random, pick = np.random.default_rng(0), Random(0)
     for _ in range(400):
         data, channels = any_jpeg(random), pick.choice([1, 3, 3])
-        theirs = by_libjpeg(data, channels)
-        assert np.array_equal(by_kernel(data, channels), theirs)
-        geometry = any_geometry(pick, *theirs.shape[:2])
-        ours, expected = np.ones((2, geometry.down.size, geometry.across.size, channels), np.uint8)
-        render(theirs, geometry, "bilinear", False, expected)
-        if render_jpeg(data, geometry, ours):
-            resized += 1
-            assert np.array_equal(ours, expected)
-    assert resized > 350
+        assert np.array_equal(by_kernel(data, channels), by_libjpeg(data, channels))
 
 
 def test_every_colour():
@@ -63,20 +54,23 @@ def test_a_damaged_file_is_declined_unless_libjpeg_finds_no_fault():
     assert 200 < taken < 2000
 
 
+def test_a_fault_below_a_crop_counts_as_it_does_in_the_whole_image(monkeypatch):
+    """The kernel may stop reading there."""
+    monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", "0")
+    monkeypatch.setattr(executor, "_settings", None)
+    random, whole = np.random.default_rng(4), encode(picture(160, 24), "JPEG")
+    files = [whole[:-2], whole[:-40] + whole[-2:], whole[:-40] + whole[-2:] + b"\xff\xda"]
+    for _ in range(150):
+        at, noise = random.integers(len(whole) // 2, len(whole) - 2), random.bytes(2)
+        files.append(whole[:at] + random.choice([b"\xff", b"\1"]) + noise + whole[at + 3 :])
+    batch = ss.Image(8, fit="random_crop"), files, any_cursors(Random(0), len(files))
+    ours = decode(*batch)
+    assert ours == decode_by_twin(*batch) and 0 < len(ours[2]) < 100
+
+
 def test_the_kernel_checks_its_arguments():
-    data, out = encode(picture(16, 16), "JPEG"), np.empty((2, 2, 3), np.uint8)
-    places, weights = np.array([[0, 1], [3, 4]], np.int32), np.full((2, 2), 0.5, np.float32)
-    assert kernels.resize_jpeg(data, out, places, weights, places, weights, (11, 0, 5, 5))
-    for rows, window in [
-        (places, (12, 0, 5, 5)),
-        (places, (0, -1, 5, 5)),
-        (places, (0, 0, 4, 5)),
-        (places[::-1].copy(), (0, 0, 5, 5)),
-    ]:
-        with pytest.raises(ValueError, match="do not fit"):
-            kernels.resize_jpeg(data, out, rows, weights, places, weights, window)
     with pytest.raises(ValueError, match="do not fit"):
-        kernels.decode_jpeg(data, out)
+        kernels.decode_jpeg(encode(picture(16, 16), "JPEG"), np.empty((2, 2, 3), np.uint8))
 
 
 @pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
@@ -92,13 +86,6 @@ def test_one_pass_gives_what_two_do(dataset_of, monkeypatch, fit, layout):
     assert np.array_equal(ours.transforms["x"], theirs.transforms["x"])
 
 
-def test_copying_checks_sizes():
-    source, target = np.arange(6, dtype=np.uint8), np.zeros(6, np.uint8)
-    with pytest.raises(ValueError, match="differ in size"):
-        kernels.copy_each([source, source], [target, target[:5]])
-    assert not target.any()
-
-
 def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):
     """With no room to keep a whole image, only its crop is decoded."""
     random = np.random.default_rng(2)
@@ -108,5 +95,4 @@ def test_random_crops_do_not_depend_on_the_cache(dataset_of, monkeypatch):
         monkeypatch.setenv("SHARDSERVE_DECODE_CACHE", str(budget))
         dataset = dataset_of(records)
         results += [read(dataset, spec)["x"], read(dataset, spec)["x"]]
-        assert cache.cache().is_full == (budget == 100_000)
     assert all(np.array_equal(result, results[0]) for result in results)

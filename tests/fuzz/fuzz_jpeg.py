@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from decoding.pictures import any_geometry, any_jpeg
-from shardserve.decode.resize import render, render_jpeg
+from decoding.pictures import any_cursors, any_jpeg, any_options, decode, decode_by_twin
 from shardserve.formats import jpeg
 from shardserve.native import kernels
+from shardserve_client import Image
 
 from .mutations import mutate_bytes
 
@@ -33,12 +33,9 @@ def agrees(pick, data):
     if not (size := kernels.jpeg_size(data)) or size[0] * size[1] > MAX_PIXELS:
         return False
     channels, colours = pick.choice([(1, "GRAY"), (3, "RGB"), (3, "RGB")])
-    geometry, whole = any_geometry(pick, *size), jpeg.decode_usual(data, channels)
-    ours, theirs = (
-        np.empty((geometry.down.size, geometry.across.size, channels), "u1") for _ in "12"
-    )
-    if render_jpeg(data, geometry, ours):
-        render(whole, geometry, "bilinear", False, theirs)
-        assert np.array_equal(ours, theirs)
+    whole = jpeg.decode_usual(data, channels)
+    if size[0] * size[1] < 20_000 and pick.random() < 0.3:
+        batch = Image(**any_options(pick)), [data], any_cursors(pick, 1)
+        assert decode(*batch) == decode_by_twin(*batch)
     assert whole is None or np.array_equal(whole, jpeg.decode_any(data, colours))
     return whole is not None

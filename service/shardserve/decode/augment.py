@@ -1,4 +1,7 @@
-"""The geometry of an image: a region of it is resized, and a window on that is the result."""
+"""The geometry of an image: a region of it is resized, and a window on that is the result.
+
+This is the reference for native/geometry.c, which must agree with it to the bit.
+"""
 
 import hashlib
 import math
@@ -68,13 +71,18 @@ class Draws(NamedTuple):
 
     @classmethod
     def of(cls, seed: int, spec_seed: int, epoch: int, position: int) -> "Draws":
-        name = f"shardserve augment 1 {seed} {spec_seed} {epoch} {position}"
+        name = f"{draws_prefix(seed, spec_seed)} {epoch} {position}"
         words = _DRAWS.unpack(hashlib.shake_128(name.encode()).digest(_DRAWS.size))
         flip, time, down, across, *tries = [word / 2**32 for word in words]
         return cls(flip, time, down, across, tuple(tries))
 
 
 NO_DRAWS = Draws(1, 0, 0, 0, ())
+
+
+def draws_prefix(seed: int, spec_seed: int) -> str:
+    """The start of the name that a row's draws are hashed from."""
+    return f"shardserve augment 1 {seed} {spec_seed}"
 
 
 def choose_geometry(

@@ -1,155 +1,121 @@
-"""The cache of decoded images, which all of a process's streams share.
+"""The cache of decoded images, which all streams of all a server's workers share.
 
 An epoch visits every image once, so evicting the least recently used would only ever drop what
-is needed next. Instead, images belong to the workload that last used them, and a workload never
-evicts its own. A full cache evicts only those of an idle workload: one that has been absent for
-more look-ups than the cache has images, and for twice as many as ever before. The second
-condition is what lets training and validation alternate.
+is needed next. Instead, images belong to the workload (a view, read with one set of image options)
+that last used them, and a workload never evicts its own. A full cache evicts only those of an idle
+workload: one that has been absent for an hour, or for more look-ups than the cache has images and
+twice as many as ever before. The last condition is what lets training and validation alternate.
+
+Fresh memory costs a large part of what decoding a JPEG does. So, beyond the first few megabytes,
+a JPEG is kept only when it is asked for a second time, and a single pass pays nothing.
+
+This module provides the memory. All that is in it belongs to native/pixel_cache.c.
 """
 
+import contextlib
+import mmap
 import os
-import threading
-import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+import tempfile
+from multiprocessing.reduction import DupFd
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
+from shardserve import native
 from shardserve.execution.executor import executor
+from shardserve.settings import memory_limit
 from shardserve_client.core.columns import Array
 
-from .augment import IDENTITY, Transform
-
-_SLAB_BYTES = 32 << 20
-_ENTRY_BYTES = 600
-"""What Python spends on a key and an array's description."""
-_IDLE_SECONDS = 3600
-"""After this, a workload is idle whatever its history, which is forgotten."""
+_TABLE_BYTES = 128 << 10
+_SECRET_BYTES = 4096
+"""They key the hash, so that nobody can craft an image to pass for another."""
 
 
-@dataclass(eq=False)
-class Workload:
-    """One view, read with one set of image options. Its ages are counted in look-ups."""
+class WorkloadCache(NamedTuple):
+    """The cache as one workload uses it. The kernels take this tuple."""
 
-    last_lookup: int = 0
-    last_time: float = -_IDLE_SECONDS
-    longest_absence: int = 0
+    memory: mmap.mmap
+    workload: int
+    form: int
 
+    @classmethod
+    def begin_batch(cls, view_key: object, form: str, lookups: int) -> Self | None:
+        """None if there is no cache. `form` names the options that the pixels depend on."""
+        if (memory := _memory()) is None:
+            return None
+        name = xxh3_64_intdigest(repr((view_key, form)).encode())
+        workload = native.kernels.cache_begin_batch(memory, name, lookups)
+        return cls(memory, workload, xxh3_64_intdigest(form.encode()))
 
-@dataclass(eq=False)
-class _Slab:
-    """The unit of allocation and eviction. Large ones are given huge pages, which fill faster."""
+    def get(self, encoded: memoryview, dtype: np.dtype[Any]) -> tuple[Array, int, int] | None:
+        """A flat copy of the pixels, and the height and width of the stored image."""
+        found = native.kernels.cache_get(self, encoded)
+        return None if found is None else (np.frombuffer(found[0], dtype), found[1], found[2])
 
-    workload: Workload
-    memory: Array
-    filled: int = 0
-    keys: list[Hashable] = field(default_factory=list)
-
-
-class Entry(NamedTuple):
-    """A cached image."""
-
-    pixels: Array
-    transform: Transform
-    slab: _Slab
+    def offer(self, encoded: memoryview, pixels: Array, height: int, width: int) -> None:
+        native.kernels.cache_offer(self, encoded, np.ascontiguousarray(pixels), height, width)
 
 
-class PixelCache:
-    """Images by key, within a budget of bytes."""
+class SharedCache:
+    """A server's cache, as its parent holds it. A worker attaches to it by unpickling it.
+
+    The file has no name, so it ends with the last process that has it, however that ends.
+    """
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.used = budget, 0
-        self.is_full = False
-        """Whether an image has found no room, and no workload has been seen idle since."""
-        self.lock = threading.Lock()
-        self._entries: dict[Hashable, Entry] = {}
-        self._slabs: set[_Slab] = set()
-        self._filling: dict[Workload, _Slab] = {}
-        self._workloads = lru_cache(1024)(lambda key: Workload())
-        self._lookups = 0
+        self._budget = budget
+        if hasattr(os, "memfd_create"):
+            self._descriptor = os.memfd_create("shardserve-decode-cache")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self._descriptor = os.dup(file.fileno())
+        os.write(self._descriptor, os.urandom(_SECRET_BYTES))
+        os.ftruncate(self._descriptor, _size_for(budget))
 
-    def begin_batch(self, workload_key: Hashable, lookups: int) -> Workload:
-        with self.lock:
-            workload, now = self._workloads(workload_key), time.monotonic()
-            absence = max(workload.longest_absence, self._lookups - workload.last_lookup)
-            workload.longest_absence = absence if now - workload.last_time < _IDLE_SECONDS else 0
-            self._lookups += lookups
-            workload.last_lookup, workload.last_time = self._lookups, now
-            self.is_full = self.is_full and not self._idle_slab(workload)
-        return workload
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (DupFd(self._descriptor), self._budget)
 
-    def get(self, key: Hashable, workload: Workload) -> Entry | None:
-        if entry := self._entries.get(key):
-            entry.slab.workload = workload
-        return entry
 
-    def put(
-        self, key: Hashable, workload: Workload, pixels: Array, transform: Transform = IDENTITY
-    ) -> None:
-        size = -(-pixels.nbytes // 64) * 64
-        with self.lock:
-            if self.is_full or key in self._entries or not (slab := self._room(workload, size)):
-                return
-            copy: Array = np.ndarray(pixels.shape, pixels.dtype, slab.memory, slab.filled)
-            slab.filled += size
-            slab.keys.append(key)
-        copy[...] = pixels
-        copy.flags.writeable = False
-        with self.lock:
-            if slab in self._slabs:
-                self._entries[key] = Entry(copy, transform, slab)
+_mapped: dict[int, mmap.mmap | None] = {}
+"""This process's cache, by its budget."""
 
-    def _room(self, workload: Workload, size: int) -> _Slab | None:
-        """A slab with `size` bytes to spare. Each of a workload's is up to twice its last."""
-        slab = self._filling.get(workload)
-        if slab:
-            slab.workload = workload
-        needed = 0 if slab and slab.filled + size <= len(slab.memory) else size
-        while (free := self.budget - self.used - _ENTRY_BYTES) < needed:
-            if size > self.budget or not (idle := self._idle_slab(workload)):
-                self.is_full = free < self.budget // 2  # Not for one outsize image.
-                return None
-            self._evict(idle)
-        if needed:
-            most = min(2 * len(slab.memory) if slab else 0, _SLAB_BYTES, self.budget // 16)
-            needed *= max(1, min(most, free) // size)
-            slab = self._filling[workload] = _Slab(workload, np.empty(needed, np.uint8))
-            self._slabs.add(slab)
-        self.used += needed + _ENTRY_BYTES
-        return slab
 
-    def _idle_slab(self, active: Workload) -> _Slab | None:
-        by_workload = {slab.workload: slab for slab in self._slabs if slab.workload is not active}
-        for workload, slab in by_workload.items():
-            allowed = max(len(self._entries), 2 * workload.longest_absence)
-            is_old = time.monotonic() - workload.last_time >= _IDLE_SECONDS
-            if is_old or self._lookups - workload.last_lookup > allowed:
-                return slab
+def _size_for(budget: int) -> int:
+    return _TABLE_BYTES + min(budget, memory_limit())
+
+
+def _attach(duplicate: Any, budget: int) -> None:
+    descriptor = duplicate.detach()
+    _mapped[budget] = _map(descriptor, 0, mmap.MAP_SHARED)
+    os.close(descriptor)
+
+
+def _memory() -> mmap.mmap | None:
+    global _mapped
+    if not (budget := executor.settings.decode_cache) or not native.enabled:
+        return None
+    if budget not in (mapped := _mapped):
+        _mapped = mapped = {budget: _private_memory(budget)}
+    return mapped[budget]
+
+
+def _private_memory(budget: int) -> mmap.mmap | None:
+    if (memory := _map(-1, _size_for(budget), mmap.MAP_PRIVATE)) is not None:
+        memory.write(os.urandom(_SECRET_BYTES))
+        # Huge pages fill three times as fast. The index, at the start, is too sparse for them.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE, len(memory) // 100 // mmap.PAGESIZE * mmap.PAGESIZE)
+    return memory
+
+
+def _map(descriptor: int, size: int, flags: int) -> mmap.mmap | None:
+    """None if that many addresses are refused, as under `ulimit -v`."""
+    try:
+        return mmap.mmap(descriptor, size, flags)
+    except OSError:
         return None
 
-    def _evict(self, slab: _Slab) -> None:
-        self._slabs.remove(slab)
-        self._filling = {key: other for key, other in self._filling.items() if other is not slab}
-        self.used -= len(slab.memory) + _ENTRY_BYTES * len(slab.keys)
-        for key in slab.keys:
-            self._entries.pop(key, None)
 
-
-_cache: PixelCache | None = None
-
-
-def cache() -> PixelCache:
-    global _cache
-    if _cache is None or _cache.budget != executor.settings.decode_cache:
-        _cache = PixelCache(executor.settings.decode_cache)
-    return _cache
-
-
-def _after_fork() -> None:
-    if _cache is not None:  # One of the parent's threads may have held the lock.
-        _cache.lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# A copy of the parent's cache could hold its lock.
+os.register_at_fork(after_in_child=lambda: _mapped.clear())

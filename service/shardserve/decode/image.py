@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -15,11 +15,14 @@ from shardserve_client.specs.decoded import owners
 from shardserve_client.specs.images import Pixels
 from shardserve_client.specs.raw import Shape, shapes_by_value
 
-from .augment import IDENTITY, NO_DRAWS, Draws, Transform
-from .protocol import Decoded, Decoder, allocate, split_values
-from .renderer import ImageRequest, Renderer
+from .augment import IDENTITY, Draws
+from .protocol import Decoded, Decoder, allocate, packed_values
+from .renderer import Renderer, Requests
 
 P = TypeVar("P", bound=Pixels)
+
+_STORED_SIZE = slice(4, 6)
+"""The fields of a `Transform` that give it."""
 
 
 @dataclass
@@ -27,7 +30,8 @@ class _PixelDecoder(Decoder[P]):
     """The part that images and video share."""
 
     def __post_init__(self) -> None:
-        self._renderer = Renderer(self.spec, self.layout.type, self.view_key)
+        self._renderer = Renderer(self.spec, self.layout.type, self.seed, self.view_key)
+        self._has_named_sizes = any(isinstance(n, str) for n in self.spec.stored_shape or ())
         self._is_flat = self.layout.width is None and not self.layout.keep_steps
 
     def accepts(self, other_layouts: Sequence[Layout]) -> bool:
@@ -43,19 +47,8 @@ class _PixelDecoder(Decoder[P]):
         shape = self.spec._frame_shape
         return None if shape is None else allocate((*counts, *shape), self._renderer.dtype)
 
-    def _draws(self, cursors: Array, are_needed: bool) -> list[Draws]:
-        if not are_needed:
-            return [NO_DRAWS] * len(cursors)
-        draws = []
-        for epoch, position in cursors.tolist():
-            executor.checkpoint()
-            draws.append(Draws.of(self.seed, self.spec.seed, epoch, position))
-        return draws
-
-    def _stored_shapes(self, columns: Sequence[Column], row_of: Array) -> Sequence[Shape | None]:
-        if not (shape := self.spec.stored_shape):
-            return [None] * len(row_of)
-        return shapes_by_value(shape, columns[1:], row_of, self.layout.is_ragged)
+    def _stored_shapes(self, columns: Sequence[Column], row_of: Array) -> list[Shape | None]:
+        return shapes_by_value(self.spec.stored_shape, columns[1:], row_of, self.layout.is_ragged)
 
 
 class ImageDecoder(_PixelDecoder[Image]):
@@ -72,26 +65,24 @@ class ImageDecoder(_PixelDecoder[Image]):
     def decode(self, columns: Sequence[Column], cursors: Array) -> Decoded:
         stored = columns[0]
         if self.layout.type == "bytes":
-            values = split_values(stored)
-            row_of = owners(self.layout, stored, len(values))
+            data, offsets = packed_values(stored)
+            row_of = owners(self.layout, stored, len(offsets) - 1)
         else:
             assert stored.counts is not None
-            numbers = stored.values.astype(self.layout.type, copy=False)
-            values = [part.data for part in np.split(numbers, offsets_of(stored.counts)[1:-1])]
-            row_of, stored = np.arange(len(values)), Column(numbers, present=stored.counts > 0)
-        batch, shapes = self._allocate(len(values)), self._stored_shapes(columns, row_of)
-        draws = self._draws(cursors, self.spec._is_random)
-        rendered = self._renderer.render(
-            [
-                ImageRequest(values[n], shapes[n], draws[row], None if batch is None else batch[n])
-                for n, row in enumerate(row_of.tolist())
-            ]
+            data = stored.values.astype(self.layout.type, copy=False)
+            offsets, row_of = offsets_of(stored.counts), np.arange(len(stored.counts))
+            stored = Column(data, present=stored.counts > 0)
+        batch, slots = self._allocate(len(row_of)), np.arange(len(row_of))
+        shapes = self._stored_shapes(columns, row_of) if self._has_named_sizes else None
+        own_cursors = cursors.take(row_of, axis=0)
+        images, transforms, faults = self._renderer.render(
+            Requests(data, offsets[:-1], offsets[1:], own_cursors, shapes, batch, slots)
         )
-        transforms = np.tile(IDENTITY, (len(cursors), 1))
-        filled, firsts = np.unique(row_of, return_index=True)  # A row has its first image's.
-        transforms[filled] = _as_array(rendered.transforms)[firsts]
-        items = rendered.images if batch is None else batch
-        return Decoded(items, rendered.faults, stored, transforms=transforms)
+        if self.layout.type == "bytes" and (self.layout.is_ragged or self.layout.width != 1):
+            filled, firsts = np.unique(row_of, return_index=True)  # A row has its first image's.
+            by_image, transforms = transforms, np.tile(IDENTITY, (len(cursors), 1))
+            transforms[filled] = by_image[firsts]
+        return Decoded(images if batch is None else batch, faults, stored, transforms=transforms)
 
 
 class VideoDecoder(_PixelDecoder[Video]):
@@ -104,42 +95,52 @@ class VideoDecoder(_PixelDecoder[Video]):
         return (self.spec.frames or 0) * super().row_bytes()
 
     def decode(self, columns: Sequence[Column], cursors: Array) -> Decoded:
-        spec, stored, values = self.spec, columns[0], split_values(columns[0])
-        assert stored.counts is not None
-        shapes = self._stored_shapes(columns, owners(self.layout, stored, len(values)))
-        draws = self._draws(cursors, spec._is_random or spec.sampling == "random")
-        chosen = list(map(self._choose_frames, stored.counts.tolist(), draws))
-        lengths, starts = list(map(len, chosen)), offsets_of(stored.counts).tolist()
-        batch = self._allocate(len(chosen), spec.frames or max(lengths))
-        rendered = self._renderer.render(
-            [
-                ImageRequest(
-                    values[starts[row] + frame],
-                    shapes[starts[row] + frame],
-                    draws[row],
-                    None if batch is None else batch[row, step],
-                )
-                for row, frames in enumerate(chosen)
-                for step, frame in enumerate(frames)
-            ]
-        )
-        faults, transforms, clips = {}, [], []
-        needs_one_size = batch is None or spec.fit != "stretch"
-        for row, (start, stop) in enumerate(pairwise(offsets_of(np.array(lengths)).tolist())):
-            moves = rendered.transforms[start:stop]
-            if failed := [number for number in range(start, stop) if number in rendered.faults]:
-                frame, fault = chosen[row][failed[0] - start], rendered.faults[failed[0]]
+        counts = columns[0].counts
+        assert counts is not None
+        chosen = list(map(self._choose_frames, counts.tolist(), cursors.tolist()))
+        lengths = list(map(len, chosen))
+        batch = self._allocate(len(chosen), self.spec.frames or max(lengths))
+        rendered = self._renderer.render(self._requests(columns, cursors, chosen, batch))
+        faults, transforms, clips = {}, np.tile(IDENTITY, (len(chosen), 1)), []
+        needs_one_size = batch is None or self.spec.fit != "stretch"
+        for row, (start, stop) in enumerate(pairwise(accumulate(lengths.copy(), initial=0))):
+            sizes = rendered.transforms[start:stop, _STORED_SIZE]
+            if rendered.faults and (failed := rendered.faults.keys() & range(start, stop)):
+                frame, fault = chosen[row][min(failed) - start], rendered.faults[min(failed)]
                 faults[row] = f"has a frame, number {frame}, that {fault}"
-            elif needs_one_size and len({(m.stored_height, m.stored_width) for m in moves}) > 1:
+            elif needs_one_size and (sizes != sizes[:1]).any():
                 faults[row] = "has frames of different sizes"
             lengths[row] = length = 0 if row in faults else stop - start
-            transforms.append(moves[0] if length else IDENTITY)
+            if length:
+                transforms[row] = rendered.transforms[start]
             if batch is None:
                 clips.append(self._stack(rendered.images[start : start + length]))
-            else:
+            elif length < batch.shape[1]:
                 batch[row, length:] = 0
         items = clips if batch is None else batch
-        return Decoded(items, faults, lengths=lengths, transforms=_as_array(transforms))
+        return Decoded(items, faults, lengths=lengths, transforms=transforms)
+
+    def _requests(
+        self,
+        columns: Sequence[Column],
+        cursors: Array,
+        chosen: list[Sequence[int]],
+        batch: Array | None,
+    ) -> Requests:
+        stored, lengths = columns[0], np.array(list(map(len, chosen)))
+        assert stored.counts is not None
+        data, offsets = packed_values(stored)
+        rows = np.repeat(np.arange(len(chosen)), lengths)
+        values = offsets_of(stored.counts)[rows] + np.fromiter(chain(*chosen), np.int64)
+        slots, shapes = np.arange(len(rows)) - offsets_of(lengths)[rows], None
+        if self._has_named_sizes:
+            every = self._stored_shapes(columns, owners(self.layout, stored, len(offsets) - 1))
+            shapes = [every[value] for value in values.tolist()]
+        if batch is not None:
+            slots += rows * batch.shape[1]
+            batch = batch.reshape(-1, *batch.shape[2:])
+        starts, stops = offsets[values], offsets[values + 1]
+        return Requests(data, starts, stops, cursors.take(rows, axis=0), shapes, batch, slots)
 
     def _stack(self, frames: list[Array]) -> Array:
         first = frames[0] if frames else self._renderer.blank
@@ -149,7 +150,7 @@ class VideoDecoder(_PixelDecoder[Video]):
             clip[step] = frame
         return clip
 
-    def _choose_frames(self, count: int, draws: Draws) -> Sequence[int]:
+    def _choose_frames(self, count: int, cursor: list[int]) -> Sequence[int]:
         wanted, sampling, stride = self.spec.frames, self.spec.sampling, self.spec.stride
         if wanted is None or (sampling == "even" and count <= wanted):
             return range(0, count, stride)
@@ -158,9 +159,8 @@ class VideoDecoder(_PixelDecoder[Video]):
                 return [count // 2]
             return [(2 * n * (count - 1) + gaps) // (2 * gaps) for n in range(wanted)]
         spare = max(0, count - 1 - (wanted - 1) * stride)
-        start = int(draws.time * (spare + 1)) if sampling == "random" else 0
+        start = 0
+        if sampling == "random":
+            executor.checkpoint()
+            start = int(Draws.of(self.seed, self.spec.seed, *cursor).time * (spare + 1))
         return range(start, count, stride)[:wanted]
-
-
-def _as_array(transforms: list[Transform]) -> Array:
-    return np.fromiter(chain.from_iterable(transforms), float).reshape(-1, len(IDENTITY))

@@ -102,11 +102,17 @@ class Decoder(ABC, Generic[S]):
         """`cursors` has each row's epoch and position, which key its random choices."""
 
 
-def split_values(column: Column) -> list[memoryview]:
+def packed_values(column: Column) -> tuple[Array, Array]:
+    """A bytes column's values end to end, and their offsets."""
     data, sizes = packed_bytes(column)
     claim(_OBJECT_BYTES * len(sizes))
+    return data, offsets_of(sizes)
+
+
+def split_values(column: Column) -> list[memoryview]:
+    data, offsets = packed_values(column)
     memory = data.data
-    return [memory[start:stop] for start, stop in pairwise(offsets_of(sizes).tolist())]
+    return [memory[start:stop] for start, stop in pairwise(offsets.tolist())]
 
 
 def decode_each(work: Callable[[int], None], numbers: Sequence[int], size: int) -> dict[int, str]:

@@ -1,54 +1,67 @@
-"""The renderer, which decodes, crops, flips and resizes a batch's images, through the cache."""
+"""The renderer, which decodes, crops, flips and resizes a batch's images, through the cache.
 
-import secrets
+The kernel makes all that it can of a batch, without the GIL: raw uint8 pixels, the usual JPEG, and
+whatever is cached. The Python here is its twin, and makes the rest.
+"""
+
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from shardserve import native
+from shardserve.execution.executor import executor
 from shardserve.execution.memory import claim
 from shardserve.execution.meter import meter
+from shardserve.execution.parallel import for_each
 from shardserve.formats.images import check_size, decode_image
-from shardserve.formats.jpeg import usual_size
 from shardserve_client.core.columns import Array
 from shardserve_client.specs.decoded import BadValueError
-from shardserve_client.specs.images import Pixels
+from shardserve_client.specs.images import MAX_PIXELS, Fit, Interpolation, Pixels
 from shardserve_client.specs.raw import Shape, resolve
 
-from .augment import IDENTITY, Draws, Transform, choose_geometry
-from .cache import Entry, cache
+from .augment import IDENTITY, NO_DRAWS, Draws, Transform, choose_geometry, draws_prefix
+from .cache import WorkloadCache
 from .protocol import allocate, decode_each
-from .resize import render, render_jpeg
+from .resize import render
 
-_HASH_SEED = secrets.randbits(64)  # So that nobody can craft an image to pass for another.
+_DECLINED, _RENDERED, _CACHE_HIT = range(3)
+_EFFORT_FOR_A_THREAD = 128 << 10
+"""About a millisecond's work."""
 
 
-class ImageRequest(NamedTuple):
-    """One image to make of a stored value; in `out`, if the spec gives its shape."""
+class Requests(NamedTuple):
+    """The images to make. All but `data` and `batch` have an element for each."""
 
-    data: memoryview
-    stored_shape: Shape | None
-    draws: Draws
-    out: Array | None
+    data: Array
+    starts: Array
+    stops: Array
+    """With `starts`, where in `data` its stored value lies."""
+    cursors: Array
+    stored_shapes: Sequence[Shape | None] | None
+    """Only if features give them."""
+    batch: Array | None
+    """Room for images, along its first axis, if the spec gives their shape."""
+    slots: Array
+    """Its place in `batch`."""
 
 
 class Rendered(NamedTuple):
     """The results of a batch's requests, in their order. A failed image is zeros."""
 
     images: list[Array]
-    transforms: list[Transform]
+    """Only if there was no `batch` to make them in."""
+    transforms: Array
     faults: dict[int, str]
 
 
 class Renderer:
     """Makes the images of one spec, a whole batch in each call."""
 
-    def __init__(self, spec: Pixels, value_type: str, view_key: Hashable) -> None:
-        self._spec, self._view_key, self._is_random = spec, view_key, spec._is_random
-        self._is_listed = value_type != "bytes"
+    def __init__(self, spec: Pixels, value_type: str, seed: int, view_key: Hashable) -> None:
+        self._spec, self._seed, self._view_key = spec, seed, view_key
+        self._is_random, self._is_listed = spec._is_random, value_type != "bytes"
         stored = np.dtype(spec.stored_dtype)
         self.dtype = np.dtype("f4" if value_type == "float32" else stored.newbyteorder("="))
         self.blank = np.zeros(spec._shape_of(0, 0), self.dtype)
@@ -57,99 +70,93 @@ class Renderer:
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)
         # With augmentation the cache holds the whole image, and otherwise the finished one.
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
-        is_plain_bilinear = spec.interpolation == "bilinear" and not spec.antialias
-        is_plain_decoding = stored.name == "uint8" and not spec.stored_shape and not spec.exif
-        self._is_plain = is_plain_bilinear and is_plain_decoding
         self._geometry = lru_cache(256)(partial(choose_geometry, spec))
+        self._recipe = _recipe(spec, seed) if self._stored_dtype == np.uint8 else None
 
-    def render(self, requests: Sequence[ImageRequest]) -> Rendered:
-        images = [self.blank if request.out is None else request.out for request in requests]
-        rendered = Rendered(images, [IDENTITY] * len(requests), {})
-        if cache().budget and not self._spec.stored_shape:
-            faults = self._render_with_cache(requests, rendered)
-        else:
-
-            def work(number: int) -> None:
-                images[number], rendered.transforms[number] = self._decode(requests[number])
-
-            faults = decode_each(work, range(len(requests)), _effort(requests))
-        for number in faults:
-            images[number][...] = 0
-        return rendered._replace(faults=faults)
-
-    def _render_with_cache(
-        self, requests: Sequence[ImageRequest], rendered: Rendered
-    ) -> dict[int, str]:
-        held, form = cache(), self._cached_form
-        images, transforms = rendered.images, rendered.transforms
-        workload = held.begin_batch((self._view_key, form), len(requests))
-        # Keyed by content, a hit is right for any dataset, view or replica.
-        keys = [(xxh3_128_digest(request.data, _HASH_SEED), form) for request in requests]
-        left: Sequence[int] = range(len(requests))
-        if not self._is_random:
-            entries = {n: entry for n in left if (entry := held.get(keys[n], workload))}
-            self._copy_finished(entries, rendered)
-            left = [number for number in left if number not in entries]
-        misses = []
+    def render(self, requests: Requests) -> Rendered:
+        count, batch, cache = len(requests.starts), requests.batch, None
+        if not self._spec.stored_shape:
+            cache = WorkloadCache.begin_batch(self._view_key, self._cached_form, count)
+        images = [self.blank] * count if batch is None else []
+        transforms, outcomes = np.empty((count, len(IDENTITY))), bytearray(count)
+        if native.enabled and self._recipe:
+            self._render_natively(requests, cache, transforms, outcomes)
 
         def work(number: int) -> None:
-            request, key = requests[number], keys[number]
-            if not (entry := held.get(key, workload)):
-                misses.append(number)
-            if entry and self._is_random:
-                images[number], transforms[number] = self._resize(entry.pixels, request)
-            elif entry:  # An earlier row of this batch had the same image.
-                self._copy_finished({number: entry}, rendered)
-            elif self._is_random and not held.is_full:
-                held.put(key, workload, source := decode_image(request.data, *self._decoding))
-                images[number], transforms[number] = self._resize(source, request)
-            else:
-                images[number], transforms[number] = self._decode(request)
-                if not self._is_random:
-                    held.put(key, workload, images[number], transforms[number])
+            out = None if batch is None else batch[requests.slots[number]]
+            image, transforms[number], outcomes[number] = self._make(requests, number, cache, out)
+            if batch is None:
+                images[number] = image
 
-        faults = decode_each(work, left, _effort([requests[number] for number in left]))
-        meter.cache_hits.update({True: len(requests) - len(misses), False: len(misses)})
-        return faults
+        faults = {}
+        if _DECLINED in outcomes:
+            left = [number for number, outcome in enumerate(outcomes) if outcome == _DECLINED]
+            faults = decode_each(work, left, _effort(requests) * len(left) // count)
+        for number in faults:
+            transforms[number] = IDENTITY
+            if batch is not None:
+                batch[requests.slots[number]] = 0
+        if cache:
+            hits = outcomes.count(_CACHE_HIT)
+            meter.cache_hits.update({True: hits, False: count - hits})
+        return Rendered(images, transforms, faults)
 
-    def _copy_finished(self, entries: dict[int, Entry], rendered: Rendered) -> None:
-        """All at once: NumPy would give up Python's lock, and fight to win it back, for each."""
-        sources, targets = [], []
-        for number, entry in entries.items():
-            rendered.transforms[number] = entry.transform
-            sources.append(entry.pixels)
-            if (out := rendered.images[number]) is self.blank:
-                rendered.images[number] = entry.pixels
-            else:
-                targets.append(out)
-        if not targets:  # So that a batch's limit does not depend on what is cached.
-            claim(sum(source.nbytes for source in sources))
-        elif native.enabled:
-            native.kernels.copy_each(sources, targets)
+    def _render_natively(
+        self,
+        requests: Requests,
+        cache: WorkloadCache | None,
+        transforms: Array,
+        outcomes: bytearray,
+    ) -> None:
+        data, starts, stops, cursors, _, batch, slots = requests
+        assert self._recipe and batch is not None
+        following = np.zeros(1, np.int64)
+        arrays = (data, starts, stops, cursors, slots, batch, transforms, outcomes, following)
+        call = partial(native.kernels.render_images, self._recipe, cache, *arrays)
+        effort = _effort(requests) // (8 if self._spec.stored_shape else 1)
+        while (left := len(outcomes) - int(following[0])) > 0:
+            threads = min(1 + executor.idle_threads, 1 + effort // _EFFORT_FOR_A_THREAD, left)
+            for_each(lambda _: call(), threads)
+
+    def _make(
+        self, requests: Requests, number: int, cache: WorkloadCache | None, out: Array | None
+    ) -> tuple[Array, Transform, int]:
+        """An image, its transform, and the outcome."""
+        spec, shapes, draws = self._spec, requests.stored_shapes, NO_DRAWS
+        data = requests.data[requests.starts[number] : requests.stops[number]].data
+        if self._is_random:
+            draws = Draws.of(self._seed, spec.seed, *requests.cursors[number].tolist())
+        if spec.stored_shape:
+            source = self._raw(data, shapes[number] if shapes else spec.stored_shape)
+            return *self._resize(source, draws, out), _RENDERED
+        if cache and (found := cache.get(data, self.dtype)):
+            return *self._from_cached(*found, draws, out), _CACHE_HIT
+        source = decode_image(data, *self._decoding)
+        out, transform = self._resize(source, draws, out)
+        if cache:
+            cache.offer(data, source if self._is_random else out, *source.shape[:2])
+        return out, transform, _RENDERED
+
+    def _from_cached(
+        self, pixels: Array, height: int, width: int, draws: Draws, out: Array | None
+    ) -> tuple[Array, Transform]:
+        if self._is_random:
+            return self._resize(pixels.reshape(height, width, -1), draws, out)
+        if out is None:
+            claim(pixels.nbytes)  # So that a batch's limit does not depend on what is cached.
+            out = pixels.reshape(self._spec._shape_of(height, width))
         else:
-            for source, target in zip(sources, targets, strict=True):
-                target[...] = source
+            out[...] = pixels.reshape(out.shape)
+        return out, self._geometry(height, width, draws)[1]
 
-    def _decode(self, request: ImageRequest) -> tuple[Array, Transform]:
-        data, out = request.data, request.out
-        if self._spec.stored_shape:
-            return self._resize(self._raw(data, request.stored_shape), request)
-        if out is not None and self._is_plain and (size := usual_size(data, self._spec.channels)):
-            geometry, transform = self._geometry(*size, request.draws)
-            if render_jpeg(data, geometry, self._as_hwc(out)):  # The commonest case, in one pass.
-                return out, transform
-        return self._resize(decode_image(data, *self._decoding), request)
-
-    def _resize(self, source: Array, request: ImageRequest) -> tuple[Array, Transform]:
-        spec, (height, width, _), out = self._spec, source.shape, request.out
+    def _resize(self, source: Array, draws: Draws, out: Array | None) -> tuple[Array, Transform]:
+        spec, (height, width, _) = self._spec, source.shape
         if out is None:
             out = allocate(spec._shape_of(height, width), self.dtype)
-        geometry, transform = self._geometry(height, width, request.draws)
-        render(source, geometry, spec.interpolation, spec.antialias, self._as_hwc(out))
+        geometry, transform = self._geometry(height, width, draws)
+        as_hwc = out if spec.layout == "HWC" else out.transpose(1, 2, 0)
+        render(source, geometry, spec.interpolation, spec.antialias, as_hwc)
         return out, transform
-
-    def _as_hwc(self, out: Array) -> Array:
-        return out if self._spec.layout == "HWC" else out.transpose(1, 2, 0)
 
     def _raw(self, data: memoryview, shape: Shape | None) -> Array:
         try:
@@ -188,7 +195,32 @@ class Renderer:
             )
 
 
-def _effort(requests: Sequence[ImageRequest]) -> int:
+def _recipe(spec: Pixels, seed: int) -> tuple[Any, ...] | None:
+    """The kernel's `Recipe` for uint8 images; or None unless the spec gives every size."""
+    stored, is_planar = spec.stored_shape or (), spec.stored_layout == "CHW"
+    raw_size = (stored[-2:] if is_planar else stored[:2]) or (0, 0)
+    is_fixed = all(isinstance(size, int) and size > 0 for size in stored)
+    if not (is_fixed and (spec.size or stored)) or raw_size[0] * raw_size[1] > MAX_PIXELS:
+        return None
+    return (
+        get_args(Fit).index(spec.fit),
+        spec.flip,
+        spec.size or raw_size,
+        spec.short_side or 0,
+        spec.padding,
+        spec.area,
+        spec.aspect,
+        draws_prefix(seed, spec.seed).encode(),
+        get_args(Interpolation).index(spec.interpolation),
+        spec.antialias,
+        spec.channels,
+        spec.layout == "CHW",
+        raw_size,
+        is_planar,
+        spec.channels != 4 and not spec.exif,
+    )
+
+
+def _effort(requests: Requests) -> int:
     """In bytes to decode; making a byte of output costs far less than decoding one."""
-    made = sum(request.out.nbytes for request in requests if request.out is not None)
-    return sum(request.data.nbytes for request in requests) + made // 16
+    return requests.data.nbytes + (0 if requests.batch is None else requests.batch.nbytes // 16)

@@ -2,6 +2,7 @@
 
 Every method is separable, so each comes down to taps: for each output row or column, the source
 ones that it blends and their weights. Cropping slices the taps, and flipping reverses them.
+native/taps.c and native/render.c do the same for whole batches.
 """
 
 from functools import lru_cache
@@ -56,24 +57,6 @@ def render(
         out[...] = (exact + 0.5).clip(0, 65535)
     else:
         _blend(source, rows, columns, out)
-
-
-def render_jpeg(data: memoryview, geometry: Geometry, out: Array) -> bool:
-    """As `render` would with plain bilinear, while decoding: only the region is turned into
-    pixels, and never more than two rows of them. False if the kernel declines."""
-    resampling = _resampling(geometry, "bilinear", False)
-    if resampling is None or resampling.taps is None:
-        return False
-    if resampling.has_padding:
-        out[...] = 0
-        out = out[resampling.target]
-    target, (rows, columns) = _packed_target(out), resampling.taps
-    down, across = geometry.down, geometry.across
-    region = down.start, across.start, down.length, across.length
-    is_done = native.kernels.resize_jpeg(data, target, *rows, *columns, region)
-    if target is not out:
-        out[...] = target
-    return is_done
 
 
 @lru_cache(maxsize=256)

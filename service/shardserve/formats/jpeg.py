@@ -16,15 +16,10 @@ _ADOBE = re.compile(rb"\xff\xee..Adobe.{7}", re.DOTALL)
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
 
 
-def usual_size(data: memoryview, channels: int) -> tuple[int, int] | None:
-    """Height and width, if by its header the kernel may take it."""
-    size = native.kernels.jpeg_size(data) if native.enabled and channels != 4 else None
-    return size if size and size[0] * size[1] <= MAX_PIXELS else None
-
-
 def decode_usual(data: memoryview, channels: int) -> Array | None:
     """None unless the kernel takes it."""
-    if not (size := usual_size(data, channels)):
+    size = native.kernels.jpeg_size(data) if native.enabled and channels != 4 else None
+    if not size or size[0] * size[1] > MAX_PIXELS:
         return None
     pixels = np.empty((*size, channels), np.uint8)
     return pixels if native.kernels.decode_jpeg(data, pixels) else None

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from mmap import mmap
 from typing import Any
 
 import numpy as np
@@ -50,18 +51,37 @@ def resample(*arrays: NDArray[Any]) -> None:
 def bilinear(*arrays: NDArray[Any]) -> None:
     """The same, for uint8 and two taps, in fixed point."""
 
-def copy_each(sources: list[NDArray[Any]], targets: list[NDArray[Any]], /) -> None:
-    """The bytes of each contiguous array, to its target."""
-
 def jpeg_size(file: memoryview, /) -> tuple[int, int] | None:
     """Height and width, if its header is of the usual kind."""
 
 def decode_jpeg(file: memoryview, out: NDArray[np.uint8], /) -> bool:
     """Fill `out`, of 1 or 3 channels; or decline, and leave the file to libjpeg."""
 
-def resize_jpeg(file: memoryview, *arguments: NDArray[Any] | tuple[int, int, int, int]) -> bool:
-    """`decode_jpeg` and `bilinear` at once. Last come a window's top, left, height and width."""
+def render_images(
+    recipe: tuple[Any, ...], cache: tuple[mmap, int, int] | None, *arrays: NDArray[Any] | bytearray
+) -> None:
+    """Render images for some milliseconds. Calls on any threads go on where others left off.
 
+    The arrays are the data; each image's start, stop, cursor and slot; the batch; each image's
+    transform and outcome; and the number of the next image.
+    """
+
+def cache_begin_batch(memory: mmap, name: int, lookups: int, /) -> int:
+    """The number of the workload that has this name."""
+
+def cache_get(
+    cache: tuple[mmap, int, int], encoded: memoryview, /
+) -> tuple[bytearray, int, int] | None:
+    """A copy of the pixels, and the stored image's height and width."""
+
+def cache_offer(
+    cache: tuple[mmap, int, int],
+    encoded: memoryview,
+    pixels: NDArray[Any],
+    height: int,
+    width: int,
+    /,
+) -> None: ...
 def permute(positions: NDArray[np.int64], size: int, bits: int, keys: bytes, /) -> None: ...
 def select_instructions(portable: bool, /) -> tuple[str, str]:
     """Name the checksum and integer code now in use. Not safe while other threads read."""

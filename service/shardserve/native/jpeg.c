@@ -14,8 +14,8 @@ enum { RST0 = 0xd0, EOI = 0xd9 };
 typedef struct {
     Tile quantisers, tiles[2][2];
     size_t across, down;
-    uint8_t *samples; /* Two rows of MCUs, used in turn. */
-    size_t stride;
+    uint8_t *samples; /* The whole plane, or two rows of MCUs that are used in turn. */
+    size_t stride, row_mask;
     uint16_t *sums;
     uint16_t dc;
 } Plane;
@@ -64,18 +64,26 @@ static bool begin_interval(Decoder *decoder) {
     return decoder->coded_end;
 }
 
-AVX2 __attribute__((noinline)) static bool read_mcu(Decoder *decoder, const Slot *slot) {
+AVX2 INLINE bool take_mcu(Decoder *decoder, const Slot *slot, bool is_wanted) {
     if (!decoder->interval_left && !begin_interval(decoder)) return false;
     decoder->interval_left--;
     Bits bits = decoder->bits;
     for (; slot->block; slot++)
-        if (!read_block(&bits, slot->huffman, slot->dc, slot->block)) return false;
+        if (!read_block(&bits, slot->huffman, slot->dc, is_wanted ? slot->block : NULL)) return false;
     decoder->bits = bits;
     return bits_left(&bits, decoder->coded_end) >= 0;
 }
 
+AVX2 __attribute__((noinline)) static bool read_mcu(Decoder *decoder, const Slot *slots) {
+    return take_mcu(decoder, slots, true);
+}
+
+AVX2 __attribute__((noinline)) static bool skip_mcu(Decoder *decoder, const Slot *slots) {
+    return take_mcu(decoder, slots, false);
+}
+
 AVX2 INLINE uint8_t *row_of(const Plane *plane, size_t y) {
-    return plane->samples + (y & (16 * plane->down - 1)) * plane->stride;
+    return plane->samples + (y & plane->row_mask) * plane->stride;
 }
 
 /* Turn two MCUs into samples, if they are wanted, and clear their tiles for the next. */
@@ -103,11 +111,14 @@ AVX2 static bool read_mcu_row(Decoder *decoder, size_t row) {
     size_t columns = divide_up(decoder->jpeg->width, width);
     bool is_row_near = is_near(row * height, height, window.top, window.height);
     for (size_t column = 0; column < columns; column += 2) {
-        if (!read_mcu(decoder, decoder->slots[0])) return false;
-        if (column + 1 < columns && !read_mcu(decoder, decoder->slots[1])) return false;
-        bool is_wanted = is_row_near && is_near(column * width, 2 * width, window.left, window.width);
-        for (size_t i = 0; i < decoder->jpeg->component_count; i++)
-            empty_tiles(&decoder->planes[i], row, column, is_wanted && i < decoder->out->channels);
+        bool is_wanted[2] = {0};
+        for (size_t i = 0; i < 2 && column + i < columns; i++) {
+            size_t left = (column + i) * width;
+            is_wanted[i] = is_row_near && is_near(left, width, window.left, window.width);
+            if (!(is_wanted[i] ? read_mcu : skip_mcu)(decoder, decoder->slots[i])) return false;
+        }
+        for (size_t i = 0; (is_wanted[0] || is_wanted[1]) && i < decoder->jpeg->component_count; i++)
+            empty_tiles(&decoder->planes[i], row, column, i < decoder->out->channels);
     }
     return true;
 }
@@ -171,18 +182,28 @@ static void write_rows(Decoder *decoder, size_t ready) {
     }
 }
 
+/* Whether all that is left is coded data with no marker in it, and the end of the file. libjpeg
+ * would only warn of a fault there. */
+static bool is_rest_harmless(const Decoder *decoder) {
+    return !decoder->mcus_left && !span_size(decoder->scan);
+}
+
 static bool read_scan(Decoder *decoder) {
     size_t height = 8 * decoder->planes->down, rows = divide_up(decoder->jpeg->height, height);
     decoder->mcus_left = rows * divide_up(decoder->jpeg->width, 8 * decoder->planes->across);
     for (size_t row = 0; row < rows; row++) {
         if (!read_mcu_row(decoder, row)) return false;
         /* The last row of pixels waits for the chroma below it. */
-        write_rows(decoder, (row + 1) * height - (row + 1 < rows));
+        size_t ready = (row + 1) * height - (row + 1 < rows);
+        write_rows(decoder, ready);
+        if (row + 1 < rows && ready >= decoder->window.top + decoder->window.height &&
+            is_rest_harmless(decoder))
+            return true;
     }
     return is_interval_spent(decoder);
 }
 
-static bool prepare_planes(Decoder *decoder) {
+static bool prepare_tables(Decoder *decoder) {
     static _Thread_local Huffman tables[3];
     const JpegComponent *components = decoder->jpeg->components;
     Slot *next_slots[2] = {decoder->slots[0], decoder->slots[1]};
@@ -190,8 +211,6 @@ static bool prepare_planes(Decoder *decoder) {
     for (size_t i = 0; i < decoder->jpeg->component_count; i++) {
         const JpegComponent *component = &components[i];
         Plane *plane = &decoder->planes[i];
-        plane->across = component->across;
-        plane->down = component->down;
         scale_quantisers(component->quantisers, &plane->quantisers);
         if (!i || component->dc_table != component[-1].dc_table ||
             component->ac_table != component[-1].ac_table)
@@ -206,14 +225,35 @@ static bool prepare_planes(Decoder *decoder) {
     return true;
 }
 
+/* A whole plane is as wide as its pairs of MCUs. */
+static size_t plane_stride(const Jpeg *jpeg, size_t i) {
+    return divide_up(jpeg->width, 16 * jpeg->components->across) * 16 * jpeg->components[i].across;
+}
+
+static size_t plane_size(const Jpeg *jpeg, size_t i) {
+    size_t mcu_rows = divide_up(jpeg->height, 8 * jpeg->components->down);
+    return mcu_rows * 8 * jpeg->components[i].down * plane_stride(jpeg, i);
+}
+
+size_t jpeg_samples_size(const Jpeg *jpeg, size_t channels) {
+    size_t size = MARGIN;
+    for (size_t i = 0; i < MIN(channels, jpeg->component_count); i++) size += plane_size(jpeg, i);
+    return size;
+}
+
 /* One allocation holds each plane's samples and sums, then the lines, then the coded bytes. */
 static uint8_t *allocate_rows(Decoder *decoder) {
+    const JpegComponent *components = decoder->jpeg->components;
     size_t stride = divide_up(decoder->jpeg->width, 64) * 64 + MARGIN, rows = 6;
-    for (size_t i = 0; i < 3; i++) rows += 16 * decoder->planes[i].down + 2;
+    for (size_t i = 0; i < 3; i++) rows += 16 * components[i].down + 2;
     uint8_t *memory = malloc(rows * stride + span_size(decoder->scan) + ENTROPY_SLACK), *at = memory;
     if (!memory) return NULL;
-    for (Plane *plane = decoder->planes; plane < decoder->planes + 3; plane++) {
+    for (size_t i = 0; i < 3; i++) {
+        Plane *plane = &decoder->planes[i];
+        plane->across = components[i].across;
+        plane->down = components[i].down;
         plane->stride = stride;
+        plane->row_mask = 16 * plane->down - 1;
         plane->samples = at;
         at += (16 * plane->down + 2) * stride;
         plane->sums = (uint16_t *)(at - 2 * stride + MARGIN);
@@ -224,15 +264,41 @@ static uint8_t *allocate_rows(Decoder *decoder) {
     return memory;
 }
 
-bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out) {
-    if (!is_enabled) return false;
-    Decoder decoder = {.jpeg = jpeg, .out = out, .blender = blender, .window = window,
-                       .scan = jpeg->scan};
-    uint8_t *memory = prepare_planes(&decoder) ? allocate_rows(&decoder) : NULL;
-    bool is_done = memory && read_scan(&decoder);
+static void use_whole_planes(Decoder *decoder, uint8_t *samples) {
+    for (size_t i = 0; i < MIN(decoder->out->channels, decoder->jpeg->component_count); i++) {
+        decoder->planes[i].samples = samples;
+        decoder->planes[i].stride = plane_stride(decoder->jpeg, i);
+        decoder->planes[i].row_mask = SIZE_MAX;
+        samples += plane_size(decoder->jpeg, i);
+    }
+}
+
+/* Without a scan to read, the samples must be complete. */
+static bool run_decoder(Decoder *decoder, uint8_t *samples) {
+    uint8_t *memory = is_enabled ? allocate_rows(decoder) : NULL;
+    if (!memory) return false;
+    if (samples) use_whole_planes(decoder, samples);
+    bool is_done = true;
+    if (decoder->scan.at) is_done = prepare_tables(decoder) && read_scan(decoder);
+    else write_rows(decoder, SIZE_MAX);
     free(memory);
     return is_done;
 }
+
+bool jpeg_decode(const Jpeg *jpeg, const uint8_t *samples, Window window, const Blender *blender,
+                 const Picture *out) {
+    Decoder decoder = {.jpeg = jpeg, .out = out, .blender = blender, .window = window,
+                       .scan = samples ? (Span){0} : jpeg->scan};
+    return run_decoder(&decoder, (uint8_t *)samples);
+}
+
+bool jpeg_decode_samples(const Jpeg *jpeg, size_t channels, uint8_t *samples) {
+    Decoder decoder = {.jpeg = jpeg, .out = &(Picture){.channels = channels}, .scan = jpeg->scan,
+                       .window = {0, 0, jpeg->height, jpeg->width}};
+    return run_decoder(&decoder, samples);
+}
+
+bool jpeg_is_enabled(void) { return is_enabled; }
 
 void jpeg_select(bool portable) {
     zigzag_build();
@@ -241,9 +307,13 @@ void jpeg_select(bool portable) {
 }
 
 #else
-bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out) {
+bool jpeg_decode(const Jpeg *jpeg, const uint8_t *samples, Window window, const Blender *blender,
+                 const Picture *out) {
     return false;
 }
 
+size_t jpeg_samples_size(const Jpeg *jpeg, size_t channels) { return 0; }
+bool jpeg_decode_samples(const Jpeg *jpeg, size_t channels, uint8_t *samples) { return false; }
+bool jpeg_is_enabled(void) { return false; }
 void jpeg_select(bool portable) {}
 #endif

@@ -28,9 +28,19 @@ typedef struct {
 } Window;
 
 /* Fill `out`, of 1 or 3 channels, with the window: as it is, or else through `blender`, whose rows
- * must go downwards. The whole scan is read, so the window never decides whether a file is taken. */
-bool jpeg_decode(const Jpeg *jpeg, Window window, const Blender *blender, const Picture *out);
+ * must go downwards. It is made of `samples`, or if they are NULL, of the scan.
+ *
+ * Rows below the window are left unread only where nothing in them could make libjpeg refuse the
+ * file, so the window never decides whether an image is valid. */
+bool jpeg_decode(const Jpeg *jpeg, const uint8_t *samples, Window window, const Blender *blender,
+                 const Picture *out);
 
+/* The samples of the whole picture: a plane for each component that `channels` need. */
+size_t jpeg_samples_size(const Jpeg *jpeg, size_t channels);
+bool jpeg_decode_samples(const Jpeg *jpeg, size_t channels, uint8_t *samples);
+
+/* If not, every file is declined. */
+bool jpeg_is_enabled(void);
 void jpeg_select(bool portable);
 
 #endif

@@ -113,17 +113,21 @@ INLINE bool take_step(Bits *in, const Huffman *huffman, size_t index, size_t *po
     uint16_t second = (uint16_t)((in->bits >> step->unread) + step->second_bias);
     bits_drop(in, length);
     *position = first + step->second_skip;
-    block[zigzag[first]] = step->first;
-    block[zigzag[*position]] = (int16_t)second;
+    if (block) {
+        block[zigzag[first]] = step->first;
+        block[zigzag[*position]] = (int16_t)second;
+    }
     return true;
 }
 
-/* Into a block of zeros. `dc` is that of the component's previous block, and is updated. */
+/* Into a block of zeros, or with NULL, nowhere. `dc` is that of the component's previous block, and
+ * is updated. */
 INLINE bool read_block(Bits *in, const Huffman *huffman, uint16_t *dc, int16_t *block) {
     int value;
     bits_refill(in);
     if (UNLIKELY(read_symbol(in, &huffman->dc, &value) < 0)) return false;
-    block[0] = (int16_t)(*dc += (uint16_t)value);
+    *dc += (uint16_t)value;
+    if (block) block[0] = (int16_t)*dc;
     size_t position = 0;
     do {
         size_t index = in->bits >> (64 - STEP_BITS);
@@ -136,7 +140,7 @@ INLINE bool read_block(Bits *in, const Huffman *huffman, uint16_t *dc, int16_t *
         int symbol = read_symbol(in, &huffman->ac, &value);
         if (UNLIKELY(symbol < 0)) return false;
         position += skip_of((unsigned)symbol);
-        block[zigzag[position]] = (int16_t)value;
+        if (block) block[zigzag[position]] = (int16_t)value;
     } while (position < 63);
     return !(position & 64);
 }

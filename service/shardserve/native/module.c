@@ -415,6 +415,7 @@ static PyMethodDef functions[] = {
 };
 
 extern PyMethodDef image_functions[];
+extern PyMethodDef render_functions[];
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1,
                                  .m_methods = functions};
@@ -426,6 +427,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     jpeg_select(false);
     if (!(memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec))) return NULL;
     PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddFunctions(module, render_functions) < 0) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, image_functions) < 0) Py_CLEAR(module);
     return module;
 }

@@ -98,80 +98,16 @@ static PyObject *decode_jpeg(PyObject *module, PyObject *args) {
                 holds_colours(out) && out->height == jpeg.height && out->width == jpeg.width;
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
-        is_done = jpeg_decode(&jpeg, (Window){0, 0, jpeg.height, jpeg.width}, NULL, out);
+        is_done = jpeg_decode(&jpeg, NULL, (Window){0, 0, jpeg.height, jpeg.width}, NULL, out);
         Py_END_ALLOW_THREADS
     }
     return finish(&given, fits, is_done ? Py_True : Py_False);
-}
-
-static bool is_within(size_t start, size_t size, size_t limit) {
-    return size && size <= limit && start <= limit - size;
-}
-
-static bool as_window(PyObject *sizes, const Jpeg *jpeg, Window *window) {
-    return sizes &&
-           PyArg_Parse(sizes, "(nnnn)", &window->top, &window->left, &window->height, &window->width) &&
-           is_within(window->top, window->height, jpeg->height) &&
-           is_within(window->left, window->width, jpeg->width);
-}
-
-static bool goes_downwards(const Blender *blender) {
-    for (size_t y = 1; y < blender->out->height; y++)
-        if (blender->down[y].second < blender->down[y - 1].second) return false;
-    return true;
-}
-
-static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
-    Arguments given;
-    Jpeg jpeg;
-    Window window;
-    Blender blender;
-    bool is_done = false;
-    bool fits = hold(&given, args, ARRAYS, PyBUF_SIMPLE) && as_jpeg(&given.views[SOURCE], &jpeg) &&
-                holds_colours(&given.out) && as_window(PyTuple_GetItem(args, ARRAYS), &jpeg, &window);
-    if (fits) {
-        Py_BEGIN_ALLOW_THREADS
-        fits = blender_open(&blender, window.height, window.width, given.down, given.across,
-                            &given.out) && goes_downwards(&blender);
-        is_done = fits && jpeg_decode(&jpeg, window, &blender, &given.out);
-        blender_close(&blender);
-        Py_END_ALLOW_THREADS
-    }
-    return finish(&given, fits, is_done ? Py_True : Py_False);
-}
-
-static PyObject *copy_each(PyObject *module, PyObject *args) {
-    PyObject *lists[2];
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &lists[0], &PyList_Type, &lists[1])) return NULL;
-    Py_ssize_t count = 2 * PyList_Size(lists[0]), held = 0;
-    Py_buffer *views = malloc((size_t)(count + 1) * sizeof *views); /* A source, its target... */
-    if (!views) return PyErr_NoMemory();
-    for (; held < count; held++) {
-        PyObject *array = PyList_GetItem(lists[held % 2], held / 2);
-        int flags = held % 2 ? PyBUF_WRITABLE : PyBUF_SIMPLE;
-        if (!array || PyObject_GetBuffer(array, &views[held], flags) < 0) break;
-    }
-    bool fits = held == count;
-    for (Py_ssize_t i = 0; fits && i < count; i += 2) fits = views[i].len == views[i + 1].len;
-    if (fits && count) {
-        Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t i = 0; i < count; i += 2)
-            memmove(views[i + 1].buf, views[i].buf, (size_t)views[i].len);
-        Py_END_ALLOW_THREADS
-    }
-    while (held--) PyBuffer_Release(&views[held]);
-    free(views);
-    if (fits) Py_RETURN_NONE;
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the arrays differ in size");
-    return NULL;
 }
 
 PyMethodDef image_functions[] = {
-    {"copy_each", copy_each, METH_VARARGS, NULL},
     {"resample", py_resample, METH_VARARGS, NULL},
     {"bilinear", py_bilinear, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
     {"decode_jpeg", decode_jpeg, METH_VARARGS, NULL},
-    {"resize_jpeg", resize_jpeg, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -86,6 +86,7 @@ static bool resample_avx2(const Picture *source, Taps down, Taps across, const P
 
 void resample_select(bool portable) {
     bilinear_select(portable);
+    pixel_copy_select(portable);
     resample = resample_portable;
 #if defined(__x86_64__)
     if (!portable && __builtin_cpu_supports("avx2")) resample = resample_avx2;

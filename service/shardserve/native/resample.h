@@ -1,4 +1,4 @@
-/* Separable image resampling. decode/resize.py makes the taps, and is the twin. */
+/* Separable image resampling, and plain copies of pixels. decode/resize.py is the twin. */
 #ifndef SHARDSERVE_RESAMPLE_H
 #define SHARDSERVE_RESAMPLE_H
 
@@ -18,8 +18,25 @@ typedef struct {
     size_t count;
 } Taps;
 
+enum { BILINEAR, NEAREST, BICUBIC, AREA };
+
+typedef struct {
+    int interpolation, antialias;
+} Method;
+
+/* Those of `outputs` places from `first`, of the `resized` that `length` become. They lie in
+ * `memory`, until its next use. */
+bool taps_make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int64_t first,
+               size_t outputs, bool reversed, Method method);
+
 void resample_select(bool portable);
 void bilinear_select(bool portable);
+void pixel_copy_select(bool portable);
+
+/* These two take bytes, of 1, 3 or 4 channels. `count` is in pixels. */
+void copy_pixels(const Picture *source, bool flipped, const Picture *out);
+extern void (*transpose_pixels)(const uint8_t *in, size_t count, size_t channels, bool to_planes,
+                                uint8_t *out);
 
 /* The pictures have one type and the same channels, four at most. Returns false if a tap lies
  * outside the source, or when out of memory. */
