@@ -122,7 +122,10 @@ def any_batch(pick, count=6):
     options, random = any_options(pick), np.random.default_rng(pick.getrandbits(32))
     if pick.random() < 0.5:
         return options, [any_jpeg(random) for _ in range(count - 1)] + [encode(picture(9, 14))]
-    size, channels = (pick.randint(1, 40), pick.randint(1, pick.choice([9, 300]))), options["channels"]
+    size, channels = (
+        (pick.randint(1, 40), pick.randint(1, pick.choice([9, 300]))),
+        options["channels"],
+    )
     is_planar = pick.random() < 0.3
     options["stored_shape"] = (channels, *size) if is_planar else (*size, channels)
     options["stored_layout"] = "CHW" if is_planar else "HWC"

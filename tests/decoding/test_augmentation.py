@@ -257,7 +257,9 @@ def test_the_cache_saves_decoding_and_changes_nothing(dataset_of, decodes, monke
         results[budget] = counts, images
     assert (results[0][0], results[10**8][0]) == ([20, 20, 20], [20, 0, 0])
     first, second, third = results[40_000][0]
-    assert first == 20 and 20 - 40_000 // 3072 <= second == third < 12  # Full, it keeps what it has.
+    assert (
+        first == 20 and 20 - 40_000 // 3072 <= second == third < 12
+    )  # Full, it keeps what it has.
     assert results[0][1] == results[40_000][1] == results[10**8][1]
 
 

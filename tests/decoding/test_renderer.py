@@ -34,7 +34,10 @@ def released_digest(dataset_of, count):
     for _ in range(count):
         options, values = any_batch(pick, 3)
         if "stored_shape" in options:  # Encoders change their output from version to version.
-            specs = {"x": ss.Image(**options), "clip": ss.Video(frames=2, sampling="random", **options)}
+            specs = {
+                "x": ss.Image(**options),
+                "clip": ss.Video(frames=2, sampling="random", **options),
+            }
             dataset = dataset_of([{"x": value, "clip": values} for value in values])
             batch = read(dataset, specs, seed=pick.getrandbits(64), epoch=pick.getrandbits(20))
             for name in specs:

@@ -17,6 +17,7 @@ from uvicorn.supervisors import Multiprocess
 
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.following import Follower, serve_follower
+from shardserve.decode.cache import AttachedCache, SharedCache
 from shardserve.settings import Settings
 from shardserve_client.errors import ShardserveError
 
@@ -36,6 +37,7 @@ class WorkerApp:
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog, self._settings = catalog, settings
         catalog.generation = RawValue(ctypes.c_uint64)
+        self._decode_cache = SharedCache(settings.decode_cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
         catalog, (ours, theirs) = self._catalog, multiprocessing.Pipe()
@@ -46,7 +48,13 @@ class WorkerApp:
             serve_follower(catalog, ours)
 
         threading.Thread(target=serve, name="shardserve-worker", daemon=True).start()
-        return partial, (_create_app, self._settings, catalog.generation, theirs)
+        return partial, (
+            _create_app,
+            self._settings,
+            catalog.generation,
+            theirs,
+            self._decode_cache,
+        )
 
 
 class Supervisor(Multiprocess):
@@ -68,8 +76,11 @@ class Supervisor(Multiprocess):
             self.should_exit.set()
 
 
-def _create_app(settings: Settings, generation: ctypes.c_uint64, parent: Connection) -> FastAPI:
+def _create_app(
+    settings: Settings, generation: ctypes.c_uint64, parent: Connection, cache: AttachedCache
+) -> FastAPI:
     logs.configure(settings.log_format)
+    cache.use()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent's, even if sent to the whole group.
     threading.Thread(target=_exit_with_parent, name="shardserve-parent", daemon=True).start()
     return create_app(Follower(settings, generation, parent))

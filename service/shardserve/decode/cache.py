@@ -58,7 +58,7 @@ class WorkloadCache(NamedTuple):
 
 
 class SharedCache:
-    """A server's cache, as its parent holds it. A worker attaches to it by unpickling it.
+    """A server's cache, as its parent holds it. Pickled for a worker, it is an `AttachedCache`.
 
     The file has no name, so it ends with the last process that has it, however that ends.
     """
@@ -74,7 +74,19 @@ class SharedCache:
         os.ftruncate(self._descriptor, _size_for(budget))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (DupFd(self._descriptor), self._budget)
+        return AttachedCache, (DupFd(self._descriptor), self._budget)
+
+
+class AttachedCache(NamedTuple):
+    """A server's cache, as a worker receives it."""
+
+    descriptor: Any
+    budget: int
+
+    def use(self) -> None:
+        descriptor = self.descriptor.detach()
+        _mapped[self.budget] = _map(descriptor, 0, mmap.MAP_SHARED)
+        os.close(descriptor)
 
 
 _mapped: dict[int, mmap.mmap | None] = {}
@@ -83,12 +95,6 @@ _mapped: dict[int, mmap.mmap | None] = {}
 
 def _size_for(budget: int) -> int:
     return _TABLE_BYTES + min(budget, memory_limit())
-
-
-def _attach(duplicate: Any, budget: int) -> None:
-    descriptor = duplicate.detach()
-    _mapped[budget] = _map(descriptor, 0, mmap.MAP_SHARED)
-    os.close(descriptor)
 
 
 def _memory() -> mmap.mmap | None:
