@@ -117,6 +117,16 @@ def test_a_video_that_is_not_sampled_at_random_starts_at_its_first_frame(dataset
     np.testing.assert_array_equal(batch.starts["x"], np.zeros(2, np.int64), strict=True)
 
 
+@pytest.mark.parametrize("options", [{"frames": 3, "sampling": "random"}, {"frames": 1}])
+def test_a_videos_first_frame_is_where_starts_says(dataset_of, options):
+    frames = [png(np.full((2, 2), number, np.uint8)) for number in range(30)]
+    dataset = dataset_of([{"x": frames[:count]} for count in (30, 20, 9, 1)] + [{"y": 1}])
+    for source in (dataset, shardserve.decode_locally(dataset)):
+        batch = whole(source, {"x": ss.Video(2, **options)})
+        assert batch.starts["x"].any()
+        assert batch.starts["x"].tolist() == batch["x"][:, 0, 0, 0, 0].tolist()
+
+
 def labelled(height, width):
     labels = np.random.default_rng(height).integers(1, 9, (height, width), np.uint8) * 20
     return {"image": png(np.dstack([labels] * 3)), "labels": png(labels)}

@@ -62,7 +62,7 @@ def test_rows_are_the_clients(server, accept, dataset, specs):
     with ss.Client(server.url) as client:
         for batch in client.dataset(dataset).batches(3, specs, seed=2):
             columns = {**batch, ":index": batch.indices}
-            for part in ("lengths", "present", "transforms"):
+            for part in ("lengths", "present", "transforms", "starts"):
                 columns |= {f"{name}:{part}": rows for name, rows in getattr(batch, part).items()}
             for row in range(len(batch.mask)):
                 cells = {name: values[row] for name, values in columns.items()}

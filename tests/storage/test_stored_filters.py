@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -47,6 +49,16 @@ def test_a_restart_does_not_scan_again(restart, monkeypatch, mapped_bytes):
     assert before[:3] == [list(range(start, 2000)) for start in (1990, 1991, 1990)]
     monkeypatch.setattr(subset.Subset, "_masks", lambda *_: pytest.fail("it scanned"))
     assert [ids(view(restart())) for view in VIEWS] == before
+
+
+def test_another_process_finds_the_result(restart, tmp_path):
+    assert len(restart().where("id < 7")) == 7
+    before = stored(tmp_path)
+    script = (
+        "import shardserve as s, sys; len(s.open(sys.argv[1], cache_dir='cache').where('id < 7'))"
+    )
+    subprocess.run([sys.executable, "-c", script, "d.tfrecord"], cwd=tmp_path, check=True)
+    assert stored(tmp_path) == before and len(before) == 1
 
 
 def test_other_records_and_corrupt_files_are_scanned(restart, tmp_path):

@@ -16,6 +16,7 @@ TOKEN = re.compile(
 )
 _LITERAL = re.compile(f"{_NUMBER}|{_STRING}", re.DOTALL)
 _LITERALS = re.compile(rf"(?:\s*+(?:{_LITERAL.pattern})\s*+,){{1,4096}}", re.DOTALL)
+_OPENING = re.compile(r"\s*+\(")
 _WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|\\x[0-9a-fA-F]{2}|\\.?){1,4096}", re.DOTALL)
 _ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|[ntr0\\'\"])")
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"0": b"\0"}
@@ -28,12 +29,23 @@ class Mentions(NamedTuple):
     measured: set[str]
     """The names inside `len`."""
     strings: set[str]
+    compared: set[str]
+    """The names that are compared with a number or with another feature."""
 
 
 @lru_cache(4)
 def mentions(expression: str) -> Mentions:
     """Up to the first invalid token, for which the server will refuse the expression."""
-    found, before, at = Mentions(set(), set(), set()), ["", ""], 0
+    found, before, at = Mentions(set(), set(), set(), set()), ["", ""], 0
+    operands: set[str] = set()  # Of the current comparison, like `kinds`.
+    kinds: set[str | None] = set()
+
+    def end_comparison() -> None:
+        if "number" in kinds or "string" not in kinds:
+            found.compared.update(operands)
+        operands.clear()
+        kinds.clear()
+
     while token := TOKEN.match(expression, at):
         texts, at = literals_at(expression, at)
         if not texts:
@@ -44,8 +56,14 @@ def mentions(expression: str) -> Mentions:
             found.names.add(name_of(texts[0]))
             if before == ["len", "("]:
                 found.measured.add(name_of(texts[0]))
+            elif before != ["has", "("] and not _OPENING.match(expression, at):
+                operands.add(name_of(texts[0]))
+        kinds.add(token.lastgroup)
+        if texts[0] in ("and", "or"):
+            end_comparison()
         if not texts[-1] == before[1] == "(":
             before = [before[1], texts[-1]]
+    end_comparison()
     return found
 
 

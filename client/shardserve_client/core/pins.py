@@ -2,8 +2,8 @@
 
 A fingerprint covers a dataset's records, but sibling splits and sidecars shape its schema too.
 Specs and layouts already say how to read the columns. Pins add the rest: what `len` and
-`bucket_by` count, the numbers of the classes that a filter names, which names are those of
-feature lists, and the features that only a sibling has.
+`bucket_by` count, the numbers of the classes that a filter names, the type of the raw numbers that
+it compares, which names are those of feature lists, and the features that only a sibling has.
 """
 
 from collections import Counter
@@ -23,6 +23,7 @@ class _Use(NamedTuple):
     """Whether it decides which records a view has."""
     is_measured: bool = False
     strings: Collection[str] = ()
+    is_compared: bool = False
 
 
 _Uses = list[tuple[str, _Use]]
@@ -63,6 +64,15 @@ def summary(view: View) -> str:
     return views.abridged(", ".join(facts).encode("ascii", "backslashreplace").decode())
 
 
+def raw_numbers(view: View) -> str:
+    """The types of the raw numbers that a view's filters compare. States hold it too."""
+    pins = (
+        item for one in views.stored_views(view) for item in sorted(one.get("pins", {}).items())
+    )
+    facts = [f"{name} is {pin['stored_dtype']}" for name, pin in pins if "stored_dtype" in pin]
+    return views.abridged(", ".join(facts).encode("ascii", "backslashreplace").decode())
+
+
 def _pinned_view(view: View, uses: _Uses, schemas: Iterator[Schema]) -> View:
     for op in reversed(view.get("ops", ())):
         uses = [(views.name_before(op, name), use) for name, use in uses] + _uses_of(op)
@@ -85,8 +95,10 @@ def _uses_of(op: Mapping[str, Any]) -> _Uses:
         return [(name, _Use(chooses=True)) for name in op["features"]]
     if "by" in op:
         return [(op["by"], _Use(chooses=True))]
-    names, measured, strings = mentions(op.get("expression") or op.get("among") or "")
-    return [(name, _Use(True, name in measured, strings)) for name in sorted(names)]
+    names, measured, strings, compared = mentions(op.get("expression") or op.get("among") or "")
+    return [
+        (name, _Use(True, name in measured, strings, name in compared)) for name in sorted(names)
+    ]
 
 
 def _add(pin: dict[str, Any], feature: Feature, use: _Use) -> None:
@@ -96,6 +108,8 @@ def _add(pin: dict[str, Any], feature: Feature, use: _Use) -> None:
         pin.update(absent=True, type=feature.type)
     if (use.chooses and feature.feature_list) or (use.is_measured and feature.type == "bytes"):
         pin["unit"] = _unit(feature)
+    if use.is_compared and feature.stored_dtype:
+        pin["stored_dtype"] = feature.stored_dtype
     classes = (feature.class_names or []) if use.strings else []
     counts = Counter(classes)
     for number, name in enumerate(classes):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import RequestError, unknown_name
-from ..specs import Boxes, Fixed, Spec, VarLen, bind, infer_spec
+from ..specs import Boxes, Fixed, Mask, Spec, VarLen, bind, infer_spec
 from .rows import merged_rows, renamed_rows
 from .schema import Feature, Schema, disagreement
 
@@ -41,7 +41,7 @@ def rename_features(
     schema = Schema(schema.kind, schema.values())  # Following a spec does not read its feature.
     specs: list[tuple[str, Spec]] = []
     gone = {old for old, new in names.items() if new is None}
-    for name, spec in sorted(preset.items(), key=lambda item: isinstance(item[1], Boxes)):
+    for name, spec in sorted(preset.items(), key=lambda item: isinstance(item[1], Boxes | Mask)):
         keys = _keys(name, spec, schema)
         if gone & {name, *keys, getattr(spec, "image", None)}:
             gone.add(name)
@@ -108,7 +108,9 @@ def merge_presets(
     first_schema, first = sources[0]
     presets = [preset for _, preset in sources]
     agreed = {n: spec for n, spec in first.items() if all(p.get(n) == spec for p in presets)}
-    agreed = {n: s for n, s in agreed.items() if not isinstance(s, Boxes) or s.image in agreed}
+    agreed = {
+        n: s for n, s in agreed.items() if not isinstance(s, Boxes | Mask) or s.image in agreed
+    }
     names = dict.fromkeys([*schema, *(name for preset in presets for name in preset)])
     faults = {n: _dispute(n, sources) for n in names if n not in agreed}
     disputed = {name: _Disputed(fault=fault) for name, fault in faults.items() if fault}
@@ -178,4 +180,6 @@ def _merge(features: Sequence[Feature]) -> Feature:
     lows = {field: over(min, field) for field in ("min_length", "min_steps", "min_bytes")}
     highs = ("max_length", "max_steps", "max_bytes", "type", "class_names", "optional")
     rest = {field: over(max, field) for field in highs}
+    is_agreed = len({feature.stored_dtype for feature in features}) == 1
+    rest["stored_dtype"] = features[0].stored_dtype if is_agreed else None
     return replace(features[0], present=over(sum, "present"), **lows, **rest)

@@ -39,6 +39,8 @@ class Feature:
     max_bytes: int | None = None
     class_names: list[str] | None = None
     """What its numbers stand for, if a sidecar says."""
+    stored_dtype: str | None = None
+    """The type of the numbers that its bytes hold, if a sidecar says."""
 
     @property
     def length(self) -> int | None:

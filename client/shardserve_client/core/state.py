@@ -15,7 +15,7 @@ STATE_VERSION = 1
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
 
 _REQUIRED = {"version", "fingerprint", "shuffle", "seed", "epoch", "position"}
-_OPTIONAL = ("view", "block_size", "bucket_by", "pack")
+_OPTIONAL = ("view", "block_size", "bucket_by", "pack", "raw_numbers")
 _PINNED = ("pins", "measured", "bucket_unit")
 """Fields that older states lack, and so are compared only where a state has them."""
 
@@ -29,6 +29,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "bucket_by": plan.bucket_by,
         "pack": ", ".join(_packed_feature(plan, name) for name in sorted(plan.pack)),
         "pins": pins.summary(plan.view.document),
+        "raw_numbers": pins.raw_numbers(plan.view.document),
         "measured": _measured(plan),
         "bucket_unit": plan.bucket_unit,
     }
@@ -90,7 +91,8 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
     if "measured" in state and "bucket_by" in state and "bucket_by" in identity:
         differing = [n for n in differing if n != "bucket_by"]  # That is only the output's name.
     if differing:
-        what = "other data" if {"fingerprint", "view", "pins"} & {*differing} else "another order"
+        of_data = {"fingerprint", "view", "pins", "raw_numbers"}
+        what = "other data" if of_data & {*differing} else "another order"
         details = [f"its {n} is {state.get(n)!r}, not {identity.get(n)!r}" for n in differing]
         raise MismatchError(f"The state is from {what}: {'; '.join(details)}.", "state_mismatch")
     window = state.get("window")

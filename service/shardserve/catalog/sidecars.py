@@ -5,20 +5,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from shardserve.formats import sidecar, tfds
 from shardserve.formats.sidecar import Hints, SidecarError
 from shardserve_client.core.schema import Schema
 from shardserve_client.errors import RequestError
-from shardserve_client.specs import Spec, bind, choose_specs
+from shardserve_client.specs import Raw, Spec, bind, choose_specs
 
 _READERS = (sidecar.read_hints, tfds.read_hints)
 """Each takes a shard's path and the inferred schema, and gives None if it finds no sidecar."""
 
 
 def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Spec], list[str]]:
-    """The schema with class names; default specs, if the sidecars give any; and warnings."""
+    """The schema with class names and raw types; the sidecars' default specs; and warnings."""
     hints = _agreed_hints(shards, schema)
-    features = (replace(f, class_names=hints.class_names.get(f.name)) for f in schema.values())
+    dtypes = _stored_dtypes(hints, schema)
+    features = (
+        replace(f, class_names=hints.class_names.get(f.name), stored_dtype=dtypes.get(f.name))
+        for f in schema.values()
+    )
     schema = Schema(schema.kind, features, schema.truncated)
     specs, covered = {}, set(hints.hidden)
     for name, spec in hints.specs.items():
@@ -32,6 +38,18 @@ def refine(shards: Sequence[Path], schema: Schema) -> tuple[Schema, dict[str, Sp
         rest = {name: spec for name, spec in inferred.items() if name not in covered}
         specs = dict(sorted({**rest, **specs}.items()))
     return schema, specs, hints.warnings
+
+
+def _stored_dtypes(hints: Hints, schema: Schema) -> dict[str, str]:
+    """For each feature that is declared as raw real numbers of one type, that type."""
+    declared: dict[str, set[str]] = {}
+    for name, spec in hints.specs.items():
+        feature = schema.get(spec.key or name)
+        if isinstance(spec, Raw) and not spec.compression and feature and feature.type == "bytes":
+            dtype = np.dtype(spec.stored_dtype)
+            if dtype.kind in "biuf" and dtype.itemsize <= 8:
+                declared.setdefault(feature.name, set()).add(spec.stored_dtype)
+    return {name: dtypes.pop() for name, dtypes in declared.items() if len(dtypes) == 1}
 
 
 def _agreed_hints(shards: Sequence[Path], schema: Schema) -> Hints:

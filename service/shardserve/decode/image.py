@@ -118,7 +118,10 @@ class VideoDecoder(_PixelDecoder[Video]):
             elif length < batch.shape[1]:
                 batch[row, length:] = 0
         items = clips if batch is None else batch
-        return Decoded(items, faults, lengths=lengths, transforms=transforms)
+        starts = None
+        if self.spec._may_start_later:
+            starts = [frames[0] if n else 0 for frames, n in zip(chosen, lengths, strict=True)]
+        return Decoded(items, faults, lengths=lengths, transforms=transforms, starts=starts)
 
     def _requests(
         self,

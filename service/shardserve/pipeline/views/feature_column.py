@@ -1,13 +1,22 @@
 """One feature of many records, whatever its shape, for filters, splits and lengths."""
 
+import copy
 import hashlib
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardserve_client.core.columns import Array, Column, Layout, offsets_of, stored_values
+from shardserve_client.core.columns import (
+    Array,
+    Column,
+    Layout,
+    offsets_of,
+    packed_bytes,
+    stored_values,
+)
 from shardserve_client.core.schema import Feature
+from shardserve_client.errors import DataError
 
 from ..permutation import mix_bits
 from .selection import Numbers
@@ -20,6 +29,12 @@ def layout_of(feature: Feature) -> Layout:
 
 def is_single(feature: Feature) -> bool:
     return feature.max_length <= 1 and not feature.feature_list
+
+
+def number_type(stored_dtype: str) -> str:
+    """The type in which raw numbers are compared."""
+    dtype = np.dtype(stored_dtype)
+    return dtype.name if dtype.kind == "f" or dtype.name == "uint64" else "int64"
 
 
 class FeatureColumn:
@@ -35,6 +50,21 @@ class FeatureColumn:
     @cached_property
     def flat(self) -> Array:
         return stored_values(self._column, self._feature.type or "int64")
+
+    @cached_property
+    def numbers(self) -> "FeatureColumn":
+        """The column whose values are the raw numbers in this one's bytes."""
+        name, dtype = self._feature.name, np.dtype(self._feature.stored_dtype)
+        data, sizes = packed_bytes(self._column)
+        for size in sizes[sizes % dtype.itemsize > 0][:1]:
+            problem = f"{name!r} is declared as {dtype}, but has a value of {size:,} bytes."
+            raise DataError(problem, "bad_feature")
+        values = data != 0 if dtype.kind == "b" else np.ascontiguousarray(data).view(dtype)
+        numbers = copy.copy(self)
+        numbers.flat = values.astype(number_type(dtype.str))
+        numbers.offsets = offsets_of(sizes // dtype.itemsize)[self.offsets]
+        numbers.counts = np.diff(numbers.offsets)
+        return numbers
 
     def single(self) -> tuple[Array, NDArray[np.bool_]]:
         """Each record's one value, and whether it has one."""

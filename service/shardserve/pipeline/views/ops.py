@@ -213,6 +213,11 @@ class Pin(Strict):
     feature_list: bool = False
     absent: bool = Field(False, description="No record has it, so the schema need not.")
     type: ValueType | None = Field(None, description="That of an absent feature.")
+    stored_dtype: str | None = Field(
+        None,
+        pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|>[iuf][248])$",
+        description="The type of the numbers that its bytes hold, for comparisons.",
+    )
 
 
 class View(Strict):

@@ -14,10 +14,10 @@ from shardserve.execution.executor import executor
 from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.columns import Array, Column, object_array
 from shardserve_client.core.lossless import MAX_EXACT_INTEGER
-from shardserve_client.core.schema import Feature, Schema, ValueType, find_feature
+from shardserve_client.core.schema import Feature, Schema, find_feature
 from shardserve_client.errors import RequestError, unknown_name
 
-from .feature_column import FeatureColumn, layout_of
+from .feature_column import FeatureColumn, layout_of, number_type
 from .syntax import COMPARISONS, Node, fault, parse
 from .tables import Classes
 
@@ -27,8 +27,7 @@ _Test = Callable[[_Columns], Mask]
 
 _SIGNS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _COMPARE = dict(zip(COMPARISONS, _SIGNS, strict=True))
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
-"""The least number that rounds to infinity."""
+_FLOATS = ("float16", "float32", "float64")
 _USAGE = {
     "len": "len(feature)",
     "has": "has(feature)",
@@ -37,12 +36,23 @@ _USAGE = {
 }
 
 
+class _Values(NamedTuple):
+    """A feature's values: as they are stored, or the raw numbers in its bytes."""
+
+    name: str
+    is_raw: bool
+
+    def of(self, columns: _Columns) -> FeatureColumn:
+        return columns[self.name].numbers if self.is_raw else columns[self.name]
+
+
 class _Operand(NamedTuple):
     """One side of a comparison."""
 
     read: Callable[[_Columns], tuple[Array, Mask | bool]]
     """Values, and which of them are not missing."""
-    type: ValueType | None
+    type: str | None
+    """A stored type, or the `number_type` of raw numbers."""
     class_names: Sequence[str] = ()
     pinned: Mapping[str, int] = {}
 
@@ -53,7 +63,7 @@ class Predicate:
     def __init__(self, text: str, schema: Schema, classes: Classes | None = None) -> None:
         self._text, self._schema, self._classes = text, schema, classes or {}
         self._features: dict[str, Feature] = {}
-        self._inside_any: set[str] | None = None
+        self._inside_any: set[_Values] | None = None
         self._test = self._condition(parse(text))
         self.layouts = [layout_of(feature) for feature in self._features.values()]
 
@@ -86,12 +96,12 @@ class Predicate:
             name = self._whole_feature(node).name
             return lambda columns: columns[name].counts > 0
         subject, wanted = arguments
-        if self._feature(subject).type != "bytes":
+        if self._feature(subject).type != "bytes" or self._values(subject, wanted).is_raw:
             equal = Node("compare", "==", node.at, arguments)
             return self._any(node, lambda: self._comparison(equal))
 
         def has_substring() -> _Test:
-            operand = self._operand(subject)
+            operand = self._operand(subject, wanted)
             parts = repeat(self._constant(wanted, operand))
             return lambda columns: np.fromiter(
                 map(operator.contains, operand.read(columns)[0], parts), bool
@@ -103,13 +113,13 @@ class Predicate:
         """Inside `any`, a feature stands for each of its values."""
         if self._inside_any is not None:
             return compile_test()
-        self._inside_any = names = set[str]()
+        self._inside_any = named = set[_Values]()
         test = compile_test()
         self._inside_any = None
-        if len(names) != 1:
+        if len(named) != 1:
             raise self._fault(node, "this can test the values of only one feature")
-        (name,) = names
-        return lambda columns: columns[name].total(test(columns)) > 0
+        (values,) = named
+        return lambda columns: values.of(columns).total(test(columns)) > 0
 
     def _comparison(self, node: Node) -> _Test:
         compare = _COMPARE[node.value]
@@ -117,13 +127,13 @@ class Predicate:
         if first.kind == second.kind == "literal":
             raise self._fault(node, "one side must be a feature; a name takes no quotes")
         if first.kind == "literal":
-            right = self._operand(second)
+            right = self._operand(second, first)
             left = self._literal(first, right)
         elif second.kind == "literal":
-            left = self._operand(first)
+            left = self._operand(first, second)
             right = self._literal(second, left)
         else:
-            left, right = self._operand(first), self._operand(second)
+            left, right = self._operand(first, second), self._operand(second, first)
         if left.type and right.type and (left.type == "bytes") != (right.type == "bytes"):
             raise self._fault(node, f"{left.type} cannot be compared with {right.type}")
 
@@ -149,7 +159,7 @@ class Predicate:
             return (lambda c: ~found(c) & (c[name].counts > 0)) if is_negated else found
         if choices.kind not in ("list", "literal"):
             raise self._fault(choices, "expected a list, such as [1, 2]")
-        operand = self._operand(subject)
+        operand = self._operand(subject, choices)
         items = choices.parts if choices.kind == "list" else [choices]
         wanted = [self._constant(item, operand) for item in items]
         ready = {"int64": int, "bytes": bytes}.get(str(operand.type))
@@ -159,42 +169,56 @@ class Predicate:
             else self._constant(Node("literal", value, choices.at), operand)
             for value in (choices.value if choices.kind == "list" else ())
         )
-        strings = set(wanted) if operand.type == "bytes" else set()
+        members = set(wanted) if operand.type in ("bytes", "uint64") else set()
         if operand.type == "int64":
             numbers = np.sort(np.fromiter(filter(_is_int64, wanted), np.int64))
         else:
-            numbers = np.sort(np.array(wanted if operand.type == "float32" else [], np.float64))
+            numbers = np.sort(np.array(wanted if operand.type in _FLOATS else [], np.float64))
 
         def test(columns: _Columns) -> Mask:
             values, present = operand.read(columns)
             if len(numbers):
                 among = numbers.take(np.searchsorted(numbers, values), mode="clip") == values
             else:
-                among = np.fromiter(map(strings.__contains__, values), bool, len(values))
+                among = np.fromiter(map(members.__contains__, values.tolist()), bool, len(values))
             result: Mask = (among != is_negated) & present
             return result
 
         return test
 
-    def _operand(self, node: Node) -> _Operand:
+    def _values(self, node: Node, other: Node) -> _Values:
+        """Bytes that are declared as raw numbers are those numbers, but beside a string."""
+        feature = self._feature(node)
+        other = other.parts[0] if other.kind == "list" and other.parts else other
+        if other.kind == "name":
+            beside = self._feature(other)
+            is_number = beside.type != "bytes" or bool(beside.stored_dtype)
+        else:
+            listed = other.value if other.kind == "list" else None
+            is_number = not isinstance(listed[0] if listed else other.value, bytes)
+        is_declared = feature.type == "bytes" and bool(feature.stored_dtype)
+        return _Values(feature.name, is_declared and is_number)
+
+    def _operand(self, node: Node, other: Node) -> _Operand:
         if node.kind == "call" and self._arguments(node) and node.value == "len":
             measured = self._whole_feature(node).name
             return _Operand(lambda columns: (columns[measured].lengths(), True), "int64")
         feature = self._feature(node)
-        name = feature.name
-        traits = feature.type, feature.class_names or (), self._classes.get(name, {})
+        name, values = feature.name, self._values(node, other)
+        type = number_type(str(feature.stored_dtype)) if values.is_raw else feature.type
+        traits = type, feature.class_names or (), self._classes.get(name, {})
         if self._inside_any is not None:
-            self._inside_any.add(name)
-            return _Operand(lambda columns: (columns[name].flat, True), *traits)
+            self._inside_any.add(values)
+            return _Operand(lambda columns: (values.of(columns).flat, True), *traits)
         several = f"{name!r} can have several values; use any(...), contains(...) or len(...)"
         if feature.feature_list:
             raise self._fault(node, several)
 
         def read(columns: _Columns) -> tuple[Array, Mask]:
             # The records decide: the schema also counts values in sibling splits.
-            if (columns[name].counts > 1).any():
+            if (values.of(columns).counts > 1).any():
                 raise self._fault(node, several)
-            return columns[name].single()
+            return values.of(columns).single()
 
         return _Operand(read, *traits)
 
@@ -223,10 +247,12 @@ class Predicate:
         if other.type and isinstance(value, bytes) != (other.type == "bytes"):
             needed = "a quoted string" if other.type == "bytes" else "a number"
             raise self._fault(node, f"expected {needed}, to compare with {other.type} values")
-        if other.type == "float32":
-            return np.float32(value) if abs(value) < _FLOAT32_OVERFLOW else np.float64(value)
+        if other.type in _FLOATS:
+            with np.errstate(over="ignore"):
+                rounded = np.dtype(other.type).type(value)
+            return rounded if math.isfinite(rounded) else np.float64(value)
         # Beside a float, integers would be rounded.
-        return int(value) if other.type == "int64" and _is_whole(value) else value
+        return int(value) if other.type in ("int64", "uint64") and _is_whole(value) else value
 
     def _arguments(self, call: Node) -> tuple[Node, ...]:
         if call.value not in _USAGE:
@@ -274,5 +300,5 @@ def _is_int64(number: float) -> bool:
 
 def _exact(values: Array) -> Array:
     """NumPy compares integers with floats as doubles; Python rounds neither."""
-    is_wide = values.dtype.kind == "i" and (np.abs(values, dtype=float) > MAX_EXACT_INTEGER).any()
+    is_wide = values.dtype.kind in "iu" and (np.abs(values, dtype=float) > MAX_EXACT_INTEGER).any()
     return values.astype(object) if is_wide else values

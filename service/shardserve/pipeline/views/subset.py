@@ -122,7 +122,10 @@ class Subset:
 
     def _matches(self, expression: str, last: _Predicates) -> Iterator[Mask]:
         schema, classes = self.table.schema, self.table.classes
-        traits = [(layout_of(f), f.type, is_single(f), f.class_names) for f in schema.values()]
+        traits = [
+            (layout_of(f), f.type, is_single(f), f.class_names, f.stored_dtype)
+            for f in schema.values()
+        ]
         executor.reserve(size := min(32 * len(expression), 512 << 20))
         if (key := key_of(traits, classes, schema._conflicts)) not in last:
             last.clear()

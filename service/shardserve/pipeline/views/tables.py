@@ -144,6 +144,8 @@ def _pinned(snapshot: Snapshot, pins: Mapping[str, Pin]) -> Snapshot:
                 f"In {snapshot.name!r}, {name!r} does not name the feature that it did: the "
                 "features of a sibling split have changed. Open the dataset again."
             )
+        if pin.stored_dtype not in (None, feature.stored_dtype):
+            feature = replace(feature, stored_dtype=pin.stored_dtype)
         if (feature := measured_in(feature, pin.unit)) is not schema.get(name):
             changed[name] = feature
     if not changed:
