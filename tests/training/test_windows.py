@@ -316,3 +316,8 @@ def test_bad_input(dataset_of, misuse, message):
     ds = dataset_of([first, {"a": [1, 2], "odd": [1, 2, 3], "wide": [1, 2, 3, 4]}])
     with pytest.raises(ss.ShardserveError, match=message):
         misuse(ds)
+
+
+def test_windows_of_records_of_very_unequal_sizes_are_filtered(dataset_of):
+    records = [{"t": list(range(30))}] * 40 + [{"t": [0], "blob": bytes(3 << 20)}]
+    assert len(dataset_of(records).windows({"t": (0, 1)}).where("any(t < 3)")) == 121

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.executor import executor
 from shardserve.execution.parallel import ordered_map
+from shardserve_client.core.rows import rows_of
+from shardserve_client.core.schema import Schema
 
 T = TypeVar("T")
 _Numbers = NDArray[np.int64]
@@ -20,6 +22,8 @@ _CHUNKS_AT_ONCE = 5
 """More would only wait for the thread that takes their results."""
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 64 << 10, 8 << 20
 _MAX_CHUNK_RECORDS, _MAX_CHUNK_CELLS = 1 << 16, 1 << 20
+_WINDOWS_AT_ONCE = 64
+"""A window reads only a part of its record, so a chunk may have as many as a batch."""
 _MAX_SPACING = 64
 """Records further apart than this cost more to look up in the index than to read few at a time."""
 
@@ -28,6 +32,7 @@ class Scannable(Protocol):
     """A table: the records of `snapshots`, numbered on from one to the next."""
 
     snapshots: Sequence[Snapshot]
+    schema: Schema
 
     def bytes_at_once(self) -> int: ...
 
@@ -53,6 +58,8 @@ class Scan:
         cells = min(_MAX_CHUNK_CELLS, limit // 256)
         most = max(1, min(_MAX_CHUNK_RECORDS, cells // max(columns, 1)))
         self._length = min(most, usual if usual > 4 * self._safe else self._safe)
+        if rows_of(table.schema):  # Their numbers are not records', so `_cut` must not size them.
+            self._safe = self._length = min(most, max(self._safe, _WINDOWS_AT_ONCE))
 
     def chunks(self, count: int, records: Callable[[_Numbers], _Numbers]) -> Iterator[_Numbers]:
         """The records at positions 0 to `count`, in order."""

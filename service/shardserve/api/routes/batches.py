@@ -77,7 +77,7 @@ async def stream_dataset(
     ]
     ops: list[Op] = [] if query.where is None else [Where(expression=query.where)]
     plan = Plan(
-        view=View(dataset=name, fingerprint=snapshot.fingerprint, ops=ops),
+        view=View(dataset=name, fingerprint=snapshot.fingerprint, ops=[*ops]),
         features=features,
         **query.model_dump(include=set(Order.model_fields)),
     )

@@ -52,7 +52,7 @@ def _preview(snapshot: Snapshot, asked: PreviewRequest) -> Preview:
     if asked.step >= steps:
         raise RequestError(f"There is no step {asked.step}: an epoch has {steps:,}, from 0.")
     plan = Plan(
-        view=View(dataset=snapshot.name, ops=ops),
+        view=View(dataset=snapshot.name, ops=[*ops]),
         position=asked.step * asked.batch_size,
         **asked.model_dump(exclude={"where", "step"}),
     )
