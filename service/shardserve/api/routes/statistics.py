@@ -1,4 +1,4 @@
-"""The route for a dataset's statistics."""
+"""The routes for statistics: of a whole dataset, and of one feature of a view."""
 
 import contextlib
 from functools import partial
@@ -9,11 +9,14 @@ from pydantic import ConfigDict, Field
 
 from shardserve.inspect.statistics.report import Statistics
 from shardserve.inspect.statistics.store import StatisticsStore
+from shardserve.pipeline.statistics import StatisticsRequest, compute_statistics
+from shardserve.pipeline.summary import VectorStatistics
 
 from .. import tasks
-from .dependencies import TheSnapshot
+from ..parsing import HOLD_MEMORY, BodyRoute
+from .dependencies import TheCatalog, TheSnapshot
 
-router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
+router = APIRouter(prefix="/v1", tags=["datasets"], route_class=BodyRoute)
 
 _GRACE_SECONDS = 15
 
@@ -43,7 +46,8 @@ class StatisticsInfo(Statistics):
 
 
 @router.get(
-    "/{name}/stats", responses={202: {"model": StatisticsInfo, "description": "Ask again."}}
+    "/datasets/{name}/stats",
+    responses={202: {"model": StatisticsInfo, "description": "Ask again."}},
 )
 async def get_statistics(
     request: Request,
@@ -68,3 +72,13 @@ async def get_statistics(
         progress=1 if result else computation.progress,
         **dict(result or {}),
     )
+
+
+@router.post("/statistics", response_model=VectorStatistics, dependencies=[HOLD_MEMORY])
+async def vector_statistics(
+    request: Request, catalog: TheCatalog, body: StatisticsRequest
+) -> Response:
+    """Statistics of one feature of a view, for each place of its items."""
+    work = partial(compute_statistics, body, catalog.snapshot)
+    document = await tasks.run(request, work, tasks.preferred_wait(request))
+    return Response(document, media_type="application/json")
