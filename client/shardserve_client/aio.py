@@ -12,6 +12,7 @@ from .client import Client
 from .core.batch import Batch
 from .core.schema import Schema
 from .core.stages import UNCOUNTED
+from .core.statistics import Statistics
 from .dataset import Dataset, is_one_index
 from .errors import UnavailableError
 from .prefetch import Stage
@@ -215,6 +216,9 @@ class AsyncDataset:
 
     def specs(self) -> dict[str, Spec]:
         return self._dataset.specs()
+
+    async def statistics(self, name: str, shape: Any = None) -> Statistics:
+        return await asyncio.to_thread(self._dataset.statistics, name, shape)
 
     def batches(self, *arguments: Any, **options: Any) -> AsyncStream:
         """Takes what `Dataset.batches` takes."""

@@ -20,6 +20,7 @@ from .core.reshaping import rename_features
 from .core.schedule import BLOCK_SIZE, MAX_BATCH_SIZE, Last, Schedule
 from .core.schema import Schema, find_feature, schema_table
 from .core.source import Description, Source
+from .core.statistics import Statistics, encode_request
 from .core.wire import Frame
 from .errors import DataError, RecordIndexError, RequestError
 from .ranks import Rank, choose_world
@@ -186,6 +187,13 @@ class Dataset:
     def specs(self) -> dict[str, Spec]:
         """The specs that `batches` uses when given no features."""
         return choose_specs(None, self.schema, self._description.preset)
+
+    def statistics(self, name: str, shape: int | Sequence[int] | None = None) -> Statistics:
+        """Statistics of each place of a feature's items, whose `shape` defaults to the spec's."""
+        spec = choose_specs([name], self.schema, self._description.preset)[name]
+        schemas = [stored.schema for stored in self._stored]
+        request = encode_request(WireView(self._view), schemas, self.schema, name, spec, shape)
+        return Statistics._from_json(self._source.statistics(request))
 
     def batches(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..specs import Spec
 from .plan import Plan, WireView
@@ -45,6 +45,9 @@ class Source(Protocol):
     def count_records(self, view: WireView) -> int: ...
 
     def count_steps(self, plan: Plan) -> int: ...
+
+    def statistics(self, request: bytes) -> Any:
+        """The response of `POST /v1/statistics` to that body."""
 
     def locate(self, description: Description, index: int) -> str:
         """A record's file, number and offset, for an error message."""

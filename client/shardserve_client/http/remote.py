@@ -11,7 +11,7 @@ from ..core import views
 from ..core.plan import Plan, WireView
 from ..core.schema import schema_from_json
 from ..core.source import CANNOT_JOIN, Description, Frames, Source, describe_place
-from ..errors import RequestError, UnavailableError
+from ..errors import RequestError, ShardserveError, UnavailableError
 from ..specs import spec_from_json
 from .endpoint import Endpoint
 from .negotiation import dataset_path, send_pinned
@@ -68,6 +68,14 @@ class RemoteSource:
     def count_steps(self, plan: Plan) -> int:
         return int(self._request("v1/count/steps", plan)["count"])
 
+    def statistics(self, request: bytes) -> Any:
+        try:
+            return self._request("v1/statistics", request)
+        except ShardserveError as error:
+            if error.code not in ("not_found", "method_not_allowed"):
+                raise
+            raise RequestError("This server is too old for statistics(); upgrade it.") from None
+
     def locate(self, description: Description, index: int) -> str:
         path = f"{dataset_path(description.name)}/records/{index}/place"
         for endpoint in self.endpoints:
@@ -87,7 +95,7 @@ class RemoteSource:
     def _urls(self) -> set[str]:
         return {endpoint.url for endpoint in self.endpoints}
 
-    def _request(self, path: str, body: Plan | WireView | None = None, **query: Any) -> Any:
+    def _request(self, path: str, body: Plan | WireView | bytes | None = None, **query: Any) -> Any:
         """The first response of any replica. Timeouts start short, as another may be quicker."""
         retrier = Retrier(self.endpoints, self._retry_seconds)
         due = dict.fromkeys(self.endpoints, 0.0)
@@ -98,8 +106,8 @@ class RemoteSource:
             try:
                 timeout = timeouts[endpoint]
                 send = partial(endpoint.request, path, timeout=timeout, **query)
-                if body is None:
-                    return send()
+                if body is None or isinstance(body, bytes):
+                    return send(body=body)
                 return send_pinned(endpoint, body, self._takes_pins, send, timeout)
             except FAULTS as error:
                 pause = retrier.pause_after(endpoint.url, error)

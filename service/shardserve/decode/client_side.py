@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memory import BatchMemory, require_within_limit
@@ -50,6 +50,9 @@ class _DecodingSource:
 
     def count_steps(self, plan: Plan) -> int:
         return self.inner.count_steps(plan)
+
+    def statistics(self, request: bytes) -> Any:
+        return self.inner.statistics(request)
 
     def locate(self, description: Description, index: int) -> str:
         return self.inner.locate(description, index)

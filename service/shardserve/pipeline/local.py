@@ -1,6 +1,7 @@
 """Datasets with no server: the client reads frames straight from the pipeline."""
 
 import contextlib
+import json
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
@@ -23,6 +24,7 @@ from shardserve_client.errors import RequestError, UnavailableError
 from .job import Job
 from .plan import Plan, View
 from .runs import Runs
+from .statistics import StatisticsRequest, compute_statistics
 from .views.resolve import Lookup, resolve
 
 
@@ -83,6 +85,10 @@ class LocalSource:
     def count_steps(self, plan: ClientPlan) -> int:
         validated = _validated(plan)
         return executor.run(lambda: Job(self.lookup, validated).count_steps())
+
+    def statistics(self, request: bytes) -> Any:
+        parsed = StatisticsRequest.model_validate(json.loads(request))
+        return json.loads(executor.run(partial(compute_statistics, parsed, self.lookup)))
 
     def locate(self, description: source.Description, index: int) -> str:
         return str(self.lookup(description.name, description.fingerprint).reader.place(index))

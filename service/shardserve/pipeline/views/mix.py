@@ -78,6 +78,7 @@ class Mixture:
             if any(own) and not source.count:
                 raise RequestError(f"Source {number} of the mix has no records.", "no_steps")
         self.table = JoinedTable([source.table for source in sources])
+        self.weighted = list(zip(sources, weights, strict=True))
         drawn = (source.count for source, weight in zip(sources, weights, strict=True) if weight)
         self.count = sum(drawn) if length is None else length
         self.key = key_of([source.key for source in sources], weights, self.count, seed, *stages)
