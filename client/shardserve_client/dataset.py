@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import warnings
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -138,6 +139,12 @@ class Dataset:
         return dict(zip(fractions, datasets, strict=True))
 
     def skip(self, count: int) -> Self:
+        if len(self._stored) > 1:
+            warnings.warn(
+                "A mix can repeat records, so what skip leaves may share some with what take "
+                "gives. To hold records out, split the sources and mix the parts.",
+                stacklevel=2,
+            )
         return self[whole_number("count", count) :]
 
     def take(self, count: int) -> Self:

@@ -297,3 +297,10 @@ def test_a_filter_may_take_longer_than_the_timeout(tmp_path):
     with Server(f"a={shard}", program=[sys.executable, "-c", SLOW_SERVER]) as server:
         dataset = ss.Client(server.url, timeout=1, retry_seconds=0).dataset("a")
         assert all_ids(dataset.where("id > 6")) == [7, 8, 9]
+
+
+def test_skipping_part_of_a_mix_warns_that_it_holds_nothing_out(dataset_of):
+    ds = dataset_of([{"id": n} for n in range(20)])
+    mixed = ss.mix([(ds, 1), (ds.take(3), 1)])
+    with pytest.warns(UserWarning, match="split the sources"):
+        assert set(ids(mixed.skip(10))) & set(ids(mixed.take(10)))

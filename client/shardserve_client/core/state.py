@@ -94,6 +94,11 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
         of_data = {"fingerprint", "view", "pins", "raw_numbers"}
         what = "other data" if of_data & {*differing} else "another order"
         details = [f"its {n} is {state.get(n)!r}, not {identity.get(n)!r}" for n in differing]
+        if "view" in differing and str(identity.get("view")).count("split(by=") > 1:
+            details.append(
+                "a split(by=) inside another holds other records than it did in release 0.1.0, "
+                "which got its fractions wrong"
+            )
         raise MismatchError(f"The state is from {what}: {'; '.join(details)}.", "state_mismatch")
     window = state.get("window")
     if window is not None and not re.fullmatch(WINDOW_PATTERN, str(window)):

@@ -30,6 +30,8 @@ T = TypeVar("T")
 _Predicates = dict[str, Predicate]
 
 _selections: Memo[Selection] = Memo(min(1 << 30, memory_limit() // 8))
+_lists: Memo[Selection] = Memo(min(256 << 20, memory_limit() // 16))
+"""Apart, so that a list of indices never queues behind long filters."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Subset:
                 start, stop = _bounds(op, selection.count)
                 selection = Sliced(Scrambled(selection, op.seed, "split"), slice(start, stop))
             else:
-                selection = _selections.get(
+                selection = (_lists if isinstance(op, Indices) else _selections).get(
                     key, partial(subset._compute, op, {} if last is None else last)
                 )
             subset = Subset(table, selection, key, cuts, subset.is_mixed)
