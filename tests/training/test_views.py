@@ -11,7 +11,7 @@ from training_support import ROWS, all_ids, plain, row
 
 import shardserve_client as ss
 from shardserve_client.core.reshaping import rename_features
-from support import Server, example, numbered, write_shard
+from support import Server, example, ids, numbered, write_shard
 
 EVERY = list(range(ROWS))
 PARTS = {"train": 0.6, "val": 0.2, "test": 0.2}
