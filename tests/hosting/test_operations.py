@@ -76,9 +76,9 @@ def test_limits_refuse_quickly_and_paused_readers_starve_nobody(shard):
         assert undeclared.json()["code"] == "request_too_large"
 
 
-def test_paused_readers_lose_their_memory_when_it_runs_out(shard):
+def test_a_paused_reader_shuts_nobody_out_and_is_not_dropped(shard):
     arguments = (shard, "--stream-memory", "1MB", "--stall-seconds", 9999)
     with Server(*arguments) as server, paused_reader(server):
         assert ids(ss.Client(server.url).dataset("d")) == list(range(100))
-        wait_until(lambda: metrics(server)["open_streams"] == 0)
-        assert metrics(server)["errors_total:reader_stalled"] == 1
+        wait_until(lambda: metrics(server)["open_streams"] == 1)
+        assert "errors_total:reader_stalled" not in metrics(server)
