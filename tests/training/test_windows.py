@@ -243,7 +243,7 @@ def test_only_a_windows_own_steps_are_read_and_they_are_verified(tmp_path, monke
         return next(view.batches(8, shuffle=False))["frame"][:, 0].tolist()
 
     assert frames_of(open_windows()) == frames
-    stored = {file: file.read_bytes() for file in tmp_path.glob("cache/*/*/*-v1")}
+    stored = {file: file.read_bytes() for file in tmp_path.glob("cache/*/*/*-v2")}
     assert len(stored) == 2
     for damage in (lambda data: data[:-9], lambda data: data[:200] + b"\xff" + data[201:]):
         for file, data in stored.items():
@@ -321,3 +321,19 @@ def test_bad_input(dataset_of, misuse, message):
 def test_windows_of_records_of_very_unequal_sizes_are_filtered(dataset_of):
     records = [{"t": list(range(30))}] * 40 + [{"t": [0], "blob": bytes(3 << 20)}]
     assert len(dataset_of(records).windows({"t": (0, 1)}).where("any(t < 3)")) == 121
+
+
+@pytest.mark.slow
+def test_the_adapters_carry_steps_and_valid(robot):
+    from shardserve_client.tensorflow import to_tf_dataset
+    from shardserve_client.torch import Loader
+
+    ranges = {"number": (-1, 1), "action": (0, 2)}
+    windows, extras = robot.windows(ranges), ["indices", "steps", "valid"]
+    for adapter in (Loader, to_tf_dataset):
+        (batch,) = adapter(windows, 99, list(ranges), extras=extras, shuffle=False)
+        parts = [batch["indices"], batch["steps"]]
+        parts += [part for name in ranges for part in (batch[name], batch["valid"][name])]
+        assert list(zip(*(p.numpy().tolist() for p in parts), strict=True)) == model(
+            range(9), ranges
+        )

@@ -6,11 +6,11 @@ record has no pieces, as the native reader parses all of it sooner than Python r
 
 import contextlib
 import io
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from crc32c import crc32c
@@ -23,64 +23,96 @@ from shardserve.formats.example import VALUE_TYPES
 from shardserve.formats.framing import ENTRY_DTYPE, HEADER_SIZE
 from shardserve.settings import memory_limit
 from shardserve.storage.cache import digest
+from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.columns import Array, Layout, offsets_of
-from shardserve_client.core.schema import ValueType
 
 from ..scan import Scan
 from .pieces import Piece, locate
 from .selection import Numbers, groups
 from .tables import StoredTable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGE_RECORD_BYTES = 32 << 10
 
-_TYPES = (None, *VALUE_TYPES)
+TYPES = (None, *VALUE_TYPES)
+"""By the numbers that stand for them."""
+
 _FIRST = Piece._fields.index("first")
+_ABSENT = (1 << 32) - 1
+"""The number of a key that no record has."""
 
 _loaded: Memo[Any] = Memo(memory_limit() // 4)
 
 
+class Wanted(NamedTuple):
+    """Ranges of values, or of a feature list's steps. Each has an entry in every array."""
+
+    numbers: Numbers
+    """The caller's own for them."""
+    records: Numbers
+    features: Numbers
+    """Places in a list of names."""
+    starts: Numbers
+    stops: Numbers
+
+    def take(self, rows: Numbers, first_record: np.int64) -> "Wanted":
+        taken = Wanted._make(part[rows] for part in self)
+        return taken._replace(records=taken.records - first_record)
+
+
 class Found(NamedTuple):
-    """The pieces that cover a range of one feature of a record."""
+    """The pieces that cover some ranges in one shard."""
 
     shard: Shard
-    origin: int
-    """Where the record begins in the shard."""
-    type: ValueType | None
-    length: int
-    """That of the whole feature."""
-    pieces: list[list[int]]
+    numbers: Numbers
+    types: Numbers
+    """For each range, one of `TYPES`; or -1 if its record has no pieces."""
+    lengths: Numbers
+    """For each range, that of the whole feature."""
+    counts: Numbers
+    """For each range, how many of `pieces` are its own."""
+    pieces: Numbers
+    """A row for each field of `Piece`. Offsets are from the start of the shard."""
 
 
 class _ShardPieces:
-    """The pieces of a shard's large records. An entry is one feature of one of those."""
+    """The pieces of a shard's large records. An entry is one feature of one of those.
+
+    Entries are sorted by their record's rank and their key's number, and pieces by their entry's
+    first piece and their own `first`. Each pair is packed in one number, for searching.
+    """
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self.nbytes = sum(array.nbytes for array in arrays.values())
-        self.records, self._origins = arrays["records"], arrays["origins"].tolist()
-        self._ranks = {record: rank for rank, record in enumerate(self.records.tolist())}
+        self.records, self._origins = arrays["records"], arrays["origins"]
         self._keys = {name: number for number, name in enumerate(arrays["keys"].tolist())}
-        self._pieces, self._entries = arrays["pieces"], arrays["entries"]
-        # Bisection reads these without making NumPy's scalars.
-        self._ids, self._firsts = self._entries[:, 0].data, self._pieces[:, _FIRST].data
+        self._entries, self._pieces, self._places = (
+            arrays[n] for n in ("entries", "pieces", "places")
+        )
 
-    def find(
-        self, shard: Shard, record: int, key: StoredKey, start: int, stop: int
-    ) -> Found | None:
-        if (rank := self._ranks.get(record)) is None:
-            return None
-        wanted = rank << 32 | self._keys.get(_key_name(*key), len(self._keys))
-        at = bisect_left(self._ids, wanted)
-        if at == len(self._ids) or self._ids[at] != wanted:
-            return Found(shard, 0, None, 0, [])
-        _, type, length, low, high = self._entries[at].tolist()
-        high = bisect_left(self._firsts, stop, low, high)
-        if key[1]:
-            low = bisect_left(self._firsts, start, low, high)
-        else:
-            low = max(low, bisect_right(self._firsts, start, low, high) - 1)
-        pieces = self._pieces[low:high].tolist()
-        return Found(shard, self._origins[rank], _TYPES[type], length, pieces)
+    def find(self, shard: Shard, wanted: Wanted, keys: Sequence[StoredKey | None]) -> Found:
+        described = [
+            (self._keys.get(_key_name(*key), _ABSENT), key[1]) if key else (-1, 0) for key in keys
+        ]
+        key_numbers, is_list = np.array(described)[wanted.features].T
+        ranks = self.records.searchsorted(wanted.records)
+        has_pieces = (self.records[ranks] == wanted.records) & (key_numbers >= 0)
+        ids = np.where(has_pieces, ranks << 32 | key_numbers, -1)
+        at = self._entries[0].searchsorted(ids)
+        _, types, lengths, low, high = self._entries[
+            :, np.where(self._entries[0, at] == ids, at, -1)
+        ]
+        # A plain feature's range may begin inside a piece.
+        firsts = self._places.searchsorted((low << 32) + wanted.starts + 1 - is_list) - 1 + is_list
+        firsts = np.minimum(np.maximum(firsts, low), high)
+        stops = self._places.searchsorted((low << 32) + np.minimum(wanted.stops, lengths))
+        counts = np.maximum(np.minimum(stops, high) - firsts, 0) * (wanted.stops > wanted.starts)
+        chosen = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+        pieces = self._pieces[chosen].T.astype(np.int64)
+        pieces[0] += self._origins[ranks].repeat(counts)
+        return Found(
+            shard, wanted.numbers, np.where(has_pieces, types, -1), lengths, counts, pieces
+        )
 
 
 class ItemIndex:
@@ -88,14 +120,14 @@ class ItemIndex:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        self._in_memory: WeakValueDictionary[int, _ShardPieces] = WeakValueDictionary()
         self._starts = offsets_of(np.array([s.summary.records for s in snapshot.shards], np.int64))
 
-    def find(self, record: int, name: str, start: int, stop: int) -> Found | None:
-        """The pieces that hold those values or steps, or None if the record has no pieces."""
-        which = bisect_right(self._starts.data, record) - 1
-        shard, number = self.snapshot.shards[which], record - self._starts.data[which]
-        key = self.snapshot.keys.get(name)
-        return key and self._pieces(which).find(shard, number, key, start, stop)
+    def find(self, wanted: Wanted, names: Sequence[str]) -> Iterator[Found]:
+        keys = [self.snapshot.keys.get(name) for name in names]
+        for which, rows in groups(self._starts, wanted.records):
+            own = wanted.take(rows, self._starts[which])
+            yield self._pieces(which).find(self.snapshot.shards[which], own, keys)
 
     def lengths(self, records: Numbers, name: str) -> Numbers:
         """The values of a feature in each record; of a feature list, its steps."""
@@ -129,44 +161,46 @@ class ItemIndex:
     def _pieces(self, which: int) -> _ShardPieces:
         def load() -> _ShardPieces:
             index = partial(self._index, which)
-            if shard.summary.record_sizes[1] < LARGE_RECORD_BYTES:
-                return _ShardPieces(index())
-            return _ShardPieces(self._stored(self._path(which, "pieces"), index))
+            is_small = self.snapshot.shards[which].summary.record_sizes[1] < LARGE_RECORD_BYTES
+            return _ShardPieces(index() if is_small else self._stored(path, index))
 
-        shard = self.snapshot.shards[which]
-        pieces: _ShardPieces = _loaded.get(
-            (shard.slot.folder, shard.slot.stamp, shard.slot.records), load
-        )
+        if (pieces := self._in_memory.get(which)) is None:
+            path = self._path(which, "pieces")
+            pieces = self._in_memory[which] = _loaded.get(path, load)
         return pieces
 
     def _index(self, which: int) -> dict[str, Array]:
         reader, first = self.snapshot.reader, int(self._starts[which])
         keys: dict[str, int] = {}
         records: list[int] = []
-        origins, entries, pieces, total = [], [], [np.empty((0, len(Piece._fields)), np.uint32)], 0
+        origins, entries, total = [], [], 0
+        pieces, places = [np.empty((0, len(Piece._fields)), np.uint32)], [np.empty(0, np.int64)]
 
         def read(chunk: Numbers) -> list[Any]:
             reader.fetch(chunk)
             return [(n, locate(reader.record(n))) for n in chunk.tolist()]
 
         large = first + self._large_records(which)
-        for chunk in self._scan.map(read, len(large), large.take):
+        for chunk in self._scan.map(read, len(large), large.take) if len(large) else ():
             for record, features in (pair for pair in chunk if pair[1] is not None):
                 for key, is_list, type, length, own in features:
                     number = len(records) << 32 | keys.setdefault(
                         _key_name(key, is_list), len(keys)
                     )
-                    entries.append((number, _TYPES.index(type), length, total, total + len(own)))
+                    entries.append((number, TYPES.index(type), length, total, total + len(own)))
                     pieces.append(np.array(own, np.uint32).reshape(-1, len(Piece._fields)))
+                    places.append(pieces[-1][:, _FIRST].astype(np.int64) | total << 32)
                     total += len(own)
                 records.append(record - first)
                 origins.append(reader.place(record).offset + HEADER_SIZE)
+        # A last record and a last entry, with nothing in them, end every search.
         return {
-            "records": np.array(records, np.int64),
-            "origins": np.array(origins, np.int64),
+            "records": np.array([*records, MAX_INT64]),
+            "origins": np.array([*origins, 0]),
             "keys": np.array(list(keys), str),
-            "entries": np.array(sorted(entries), np.int64).reshape(-1, 5),
+            "entries": np.array([*sorted(entries), (MAX_INT64, 0, 0, 0, 0)]).T.copy(),
             "pieces": np.concatenate(pieces),
+            "places": np.concatenate(places),
         }
 
     def _large_records(self, which: int) -> Numbers:
@@ -181,9 +215,10 @@ class ItemIndex:
     def _measure(self, which: int, name: str) -> dict[str, Array]:
         first, stop = self._starts[which : which + 2].tolist()
         lengths, feature = np.full(stop - first, -1, np.int32), self.snapshot.schema[name]
-        for number in self._pieces(which).records.tolist():
-            if found := self.find(first + number, name, 0, 0):
-                lengths[number] = found.length
+        large = self._pieces(which).records[:-1]
+        zeros = np.zeros_like(large)
+        for found in self.find(Wanted(large, first + large, zeros, zeros, zeros), [name]):
+            lengths[found.numbers] = np.where(found.types < 0, -1, found.lengths)
         read = self.snapshot.columns([Layout(name, feature.type or "int64", None, True, False)])
 
         def measure(records: Numbers) -> Any:
@@ -220,5 +255,6 @@ def _only(load: Callable[[], dict[str, Array]]) -> Array:
     return array
 
 
+@lru_cache(1024)
 def _key_name(key: bytes, is_list: bool) -> str:
     return f"{'list' if is_list else 'plain'} {key.hex()}"

@@ -12,7 +12,7 @@ from crc32c import crc32c
 
 from shardserve.execution.executor import executor
 from shardserve.formats.example import VALUE_TYPES
-from shardserve_client.core.columns import Array, object_array
+from shardserve_client.core.columns import Array
 from shardserve_client.core.schema import ValueType
 
 PIECE_VALUES = 1024
@@ -63,10 +63,10 @@ def locate(record: bytes) -> list[Located] | None:
     return found if len({located[:2] for located in found}) == len(found) else None
 
 
-def decode(pieces: Sequence[memoryview], type: ValueType) -> Array:
-    """The values of those pieces, as numbers or as views of bytes."""
+def decode(pieces: Array, type: ValueType) -> Array:
+    """The values of an array of pieces, as numbers or as views of bytes."""
     if type == "bytes":
-        return object_array(pieces, len(pieces))
+        return pieces
     data = np.frombuffer(bytearray().join(pieces), np.uint8)
     if type == "float32":
         return data.view("<f4")

@@ -1,24 +1,28 @@
 """Reading ranges of features from large records, through the item index."""
 
-import contextlib
 import os
 import time
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from crc32c import crc32c
 
 from shardserve.catalog.reader import Reader
-from shardserve.execution.executor import executor
 from shardserve.execution.memory import claim
-from shardserve.storage.fetcher import ShardData
-from shardserve_client.core.columns import Array, Column, Layout, offsets_of, stored_values
+from shardserve_client.core.columns import (
+    Array,
+    Column,
+    Layout,
+    object_array,
+    offsets_of,
+    stored_values,
+)
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.errors import RowError
 
-from .item_index import Found, ItemIndex
+from .item_index import TYPES, Found, ItemIndex, Wanted
 from .pieces import decode
 from .selection import Numbers, groups
 from .tables import Table
@@ -54,8 +58,8 @@ class Ranges:
         return found
 
     def place(self, record: int) -> str:
-        index, number = self._index_of(record)
-        return str(self._indexes[index].snapshot.reader.place(number))
+        which = int(np.searchsorted(self._starts, record, "right")) - 1
+        return str(self._indexes[which].snapshot.reader.place(record - int(self._starts[which])))
 
     def read(
         self,
@@ -68,50 +72,50 @@ class Ranges:
 
         The rest are for the reader of whole records, which repairs a fault or words its error.
         """
-        owners = [self._index_of(record) for record in records.tolist()]
-        found = [
-            self._find(owners, layout, starts.tolist(), stops.tolist())
-            for layout, (starts, stops) in zip(layouts, ranges, strict=True)
-        ]
-        readers = [self._indexes[index].snapshot.reader for index, _ in owners]
-        pieces = _read_all([one for column in found for one in column], readers * len(layouts))
-        is_valid = np.array([own is not None for own in pieces]).reshape(len(layouts), -1)
-        was_read: Array = np.logical_and.reduce(is_valid)
-        rows, columns = np.flatnonzero(was_read).tolist(), []
-        for number, (layout, (starts, stops)) in enumerate(zip(layouts, ranges, strict=True)):
-            own = [piece for row in rows for piece in pieces[number * len(records) + row] or ()]
-            values = decode(own, layout.type)
-            columns.append(
-                _assemble(
-                    _narrowed(values) if compact and layout.type == "int64" else values,
-                    [one for row in rows if (one := found[number][row])],
-                    starts[was_read],
-                    stops[was_read],
-                    self._table.schema[str(layout.key)].feature_list,
-                )
-            )
+        shape = len(layouts), len(records)
+        starts, stops = np.stack(ranges, axis=1)
+        features, rows = np.divmod(numbers := np.arange(starts.size), len(records))
+        wanted = Wanted(numbers, records[rows], features, starts.ravel(), stops.ravel())
+        found, values, is_valid = self._read_pieces(wanted, layouts)
+
+        owners = np.concatenate([one.numbers.repeat(one.counts) for one in found])
+        _, _, _, firsts, counts = np.concatenate([one.pieces for one in found], axis=1)
+        order = np.argsort(np.concatenate([one.numbers for one in found]))
+        types = np.concatenate([one.types for one in found])[order].reshape(shape)
+        lengths = np.concatenate([one.lengths for one in found])[order].reshape(shape)
+        fits = (types == 0) | (types == [[TYPES.index(layout.type)] for layout in layouts])
+        fits.flat[owners[~is_valid]] = False
+        was_read: Array = np.logical_and.reduce(fits)
+
+        kept = np.argsort(owners, kind="stable")
+        kept = kept[was_read[rows[owners[kept]]]]
+        totals = np.bincount(owners, minlength=starts.size).reshape(shape)[:, was_read]
+        starts, stops = starts[:, was_read], np.minimum(stops, lengths)[:, was_read]
+        columns = []
+        for number, own in enumerate(np.split(kept, totals.sum(axis=1).cumsum()[:-1])):
+            layout = layouts[number]
+            items = decode(values[own], layout.type)
+            items = _narrowed(items) if compact and layout.type == "int64" else items
+            assemble = _steps if self._table.schema[str(layout.key)].feature_list else _values
+            pieces = _Pieces(offsets_of(totals[number]), firsts[own], counts[own])
+            columns.append(assemble(items, pieces, starts[number], stops[number]))
         return was_read, columns
 
-    def _index_of(self, record: int) -> tuple[int, int]:
-        which = bisect_right(self._starts.data, record) - 1
-        return which, record - self._starts.data[which]
-
-    def _find(
-        self, owners: list[tuple[int, int]], layout: Layout, starts: list[int], stops: list[int]
-    ) -> list[Found | None]:
-        names, column, size = self._table.stored_names(str(layout.key)), [], 0
-        for (index, record), start, stop in zip(owners, starts, stops, strict=True):
-            found = self._indexes[index].find(record, names[index], start, stop)
-            column.append(found if found and found.type in (None, layout.type) else None)
-            if found and found.pieces:
-                first, last = _extent(found)
-                size += (last - first) * _DECODING_BYTES[layout.type]
-                size += len(found.pieces) * _PIECE_BYTES
-            if size > 1 << 20:
-                claim(size)
-                size = 0
-        claim(size)
-        return column
+    def _read_pieces(
+        self, wanted: Wanted, layouts: Sequence[Layout]
+    ) -> tuple[list[Found], Array, Array]:
+        """What the indexes say, each piece's bytes, and whether those match its checksum."""
+        names = list(zip(*(self._table.stored_names(str(one.key)) for one in layouts), strict=True))
+        growth = np.array([_DECODING_BYTES[layout.type] for layout in layouts])[wanted.features]
+        found, results = [], []
+        for which, rows in groups(self._starts, wanted.records):
+            index = self._indexes[which]
+            own = list(index.find(wanted.take(rows, self._starts[which]), names[which]))
+            claim(sum(int(growth[one.numbers].repeat(one.counts) @ one.pieces[1]) for one in own))
+            found += own
+            results += _read_fetching(own, index.snapshot.reader)
+        values = object_array(chain.from_iterable(pieces for pieces, _ in results), -1)
+        return found, values, np.concatenate([is_valid for _, is_valid in results])
 
 
 def _narrowed(values: Array) -> Array:
@@ -122,57 +126,68 @@ def _narrowed(values: Array) -> Array:
     return values
 
 
-def _extent(found: Found) -> tuple[int, int]:
-    """The bytes of the shard from its first piece to its last."""
-    return found.origin + found.pieces[0][0], found.origin + sum(found.pieces[-1][:2])
+def _extents(found: Found) -> tuple[Numbers, Numbers, Numbers]:
+    """For each range that has pieces: how many, and where they start and stop in the shard."""
+    counts, (offsets, sizes) = found.counts[found.counts > 0], found.pieces[:2]
+    ends = counts.cumsum()
+    return counts, offsets[ends - counts], (offsets + sizes)[ends - 1]
 
 
-def _read_all(wanted: list[Found | None], readers: list[Reader]) -> list[list[memoryview] | None]:
-    """Each one's verified pieces. As for whole records, only what is found missing is fetched."""
-    pieces = _read_cached(wanted)
-    missing: dict[Reader, dict[ShardData, list[tuple[int, int]]]] = {}
-    for found, own, reader in zip(wanted, pieces, readers, strict=True):
-        reader.last_read = time.monotonic()
-        if found and own is None:
-            missing.setdefault(reader, defaultdict(list))[found.shard.data].append(_extent(found))
-    for reader, shards in missing.items():
-        spans = ((data, np.array(sorted(extents))) for data, extents in shards.items())
-        reader.fetcher.fetch((d, e[:, 0], np.maximum.accumulate(e[:, 1])) for d, e in spans)
-    return _read_cached(wanted) if missing else pieces
-
-
-def _read_cached(wanted: list[Found | None]) -> list[list[memoryview] | None]:
-    results: list[list[memoryview] | None] = [[] if f and not f.pieces else None for f in wanted]
-    by_shard: dict[ShardData, list[tuple[int, Found]]] = defaultdict(list)
-    for number, found in enumerate(wanted):
-        if found and found.pieces:
-            by_shard[found.shard.data].append((number, found))
-    for data, own in by_shard.items():
-        executor.checkpoint()
-        with contextlib.suppress(OSError), data.path.open("rb", buffering=0) as file:
-            for number, found in own:
-                (start, stop), base = _extent(found), found.pieces[0][0]
-                read = memoryview(os.pread(file.fileno(), stop - start, start))
-                pieces = [read[p[0] - base : p[0] - base + p[1]] for p in found.pieces]
-                if list(map(crc32c, pieces)) == [piece[2] for piece in found.pieces]:
-                    results[number] = pieces
+def _read_fetching(found: list[Found], reader: Reader) -> list[tuple[list[memoryview], Array]]:
+    """As for whole records, only what has been found missing is fetched."""
+    reader.last_read = time.monotonic()
+    results, spans = list(map(_read_cached, found)), []
+    missing = [at for at, (_, is_valid) in enumerate(results) if not is_valid.all()]
+    for at in missing:
+        _, starts, stops = _extents(found[at])
+        spans.append((found[at].shard.data, np.sort(starts), np.sort(stops)))
+    if missing:
+        reader.fetcher.fetch(spans)
+    for at in missing:
+        results[at] = _read_cached(found[at])
     return results
 
 
-def _assemble(
-    values: Array, found: list[Found], starts: Numbers, stops: Numbers, is_list: bool
-) -> Ragged:
-    """The rows of the values of whole pieces."""
-    edges = offsets_of(np.array([len(one.pieces) for one in found], np.int64))
-    listed = [piece[3:] for one in found for piece in one.pieces]
-    firsts, counts = np.array(listed, np.int64).reshape(-1, 2).T
-    stops = np.minimum(stops, np.array([one.length for one in found], np.int64))
-    if is_list:
-        offsets = offsets_of(stops - starts)
-        steps = firsts + np.repeat(offsets[:-1] - starts, np.diff(edges))
-        return Ragged(Ragged(values, offsets_of(np.bincount(steps, counts, offsets[-1]))), offsets)
-    bases = np.array([one.pieces[0][3] if one.pieces else 0 for one in found], np.int64)
-    return cut(Ragged(values, offsets_of(counts)[edges]), starts - bases, stops - bases)
+def _read_cached(found: Found) -> tuple[list[memoryview], Array]:
+    """Each piece, and whether it is valid. Each range takes one read."""
+    (counts, starts, stops), (offsets, sizes, checksums) = _extents(found), found.pieces[:3]
+    edges = offsets_of(stops - starts)
+    claim(int(edges[-1]) + _PIECE_BYTES * len(offsets))
+    memory = np.empty(edges[-1], np.uint8).data
+    try:
+        with found.shard.data.path.open("rb", buffering=0) as file:
+            reads = zip(pairwise(edges.tolist()), starts.tolist(), strict=True)
+            size = sum(os.preadv(file.fileno(), [memory[a:b]], at) for (a, b), at in reads)
+    except OSError:
+        size = -1
+    firsts = offsets + (edges[:-1] - starts).repeat(counts)
+    pieces = list(map(memory.__getitem__, map(slice, firsts.tolist(), (firsts + sizes).tolist())))
+    is_valid = np.fromiter(map(crc32c, pieces), np.int64, len(pieces)) == checksums
+    return pieces, is_valid & (size == len(memory))
+
+
+class _Pieces(NamedTuple):
+    """The pieces of one column."""
+
+    edges: Numbers
+    """Where each row's begin."""
+    firsts: Numbers
+    counts: Numbers
+
+
+def _steps(values: Array, pieces: _Pieces, starts: Numbers, stops: Numbers) -> Ragged:
+    """The rows of a feature list, from its pieces' values."""
+    offsets = offsets_of(stops - starts)
+    steps = pieces.firsts + np.repeat(offsets[:-1] - starts, np.diff(pieces.edges))
+    counts = np.bincount(steps, pieces.counts, offsets[-1])
+    return Ragged(Ragged(values, offsets_of(counts)), offsets)
+
+
+def _values(values: Array, pieces: _Pieces, starts: Numbers, stops: Numbers) -> Ragged:
+    """The same for a plain feature, whose first and last pieces may have values to spare."""
+    bases = np.where(stops > starts, np.append(pieces.firsts, 0)[pieces.edges[:-1]], starts)
+    rows = Ragged(values, offsets_of(pieces.counts)[pieces.edges])
+    return cut(rows, starts - bases, stops - bases)
 
 
 def cut(rows: Ragged, starts: Numbers, stops: Numbers) -> Ragged:
