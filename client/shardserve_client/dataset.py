@@ -2,8 +2,8 @@
 
 import copy
 import operator
-import warnings
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial

@@ -156,6 +156,8 @@ def test_a_mix_of_windows_weighs_steps_and_a_mix_can_be_windowed(robot):
     (batch,) = ss.mix([(sources[0], 4), (sources[1], 5)]).windows(ranges).batches(99, ["state"])
     assert sorted(rows_of(batch)) == model(range(9), ranges)
     assert (batch.sources == (batch.indices >= 4)).all()
+    with_empty = ss.mix([(robot.windows(ranges), 1), (robot.take(0).windows(ranges), 0)])
+    assert read(with_empty, ranges) == model(range(9), ranges)
 
 
 def test_a_sidecar_says_what_a_step_is(tmp_path):

@@ -204,9 +204,12 @@ def merged_rows(schemas: Sequence[Schema], merged: Schema) -> Schema:
             )
     if not (known := [kind for kind in kinds if kind]):
         return merged
-    spans = {name: span for kind in known for name, span in kind.spans.items()}
-    for name in spans:
-        own = [kind.spans.get(name, "the whole record") for kind in known]
+    listed = [item for kind in known for item in kind.spans.items()]
+    spans = dict(sorted(listed, key=lambda item: item[1].step_size is not None))
+    for name, (_, _, size) in spans.items():
+        found = (kind.spans.get(name) for kind in known)
+        # A source without steps has no size of its own.
+        own = [s._replace(step_size=s.step_size or size) if s else "the whole" for s in found]
         if other := next((n for n, span in enumerate(own) if span != own[0]), None):
             fault = (
                 f"a row has {own[0]} of {name!r} in source 0, but {own[other]} in source {other}"
