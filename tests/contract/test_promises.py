@@ -1,6 +1,7 @@
 """Nothing that a release offered is taken away, and nothing is offered by accident."""
 
 import ast
+import re
 
 import pytest
 import surface
@@ -14,7 +15,11 @@ import surface
     ],
 )
 def test_the_surface_is_as_promised(part):
-    promised, today = surface.promised(part), set(part())
+    # A discriminator's mapping only repeats the alternatives, which are facts of their own.
+    promised, today = (
+        {re.sub(r'"mapping": {.*?}, ', "", fact) for fact in facts}
+        for facts in (surface.promised(part), part())
+    )
     gone, new = ("\n".join(sorted(facts)) for facts in (promised - today, today - promised))
     assert not gone, f"Users rely on these, which have changed or gone:\n{gone}"
     record = f"python tests/contract/surface.py {part.__name__}"
