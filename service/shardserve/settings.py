@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+import resource
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -49,8 +50,10 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The memory that this process may use: the machine's, or the least of its cgroups' limits."""
+    """The memory that this process may use: the machine's, or the least of its own limits."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    memory = min([memory, *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
     for group in _cgroups(root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):

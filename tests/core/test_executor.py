@@ -49,9 +49,23 @@ def test_long_work_neither_keeps_the_threads_nor_takes_one_each(submit):
     long = [submit(partial(memo.get, n % 100, partial(until, finish))) for n in range(400)]
     assert submit(lambda: "short").future.result(60) == "short"
     assert submit(partial(Memo(1).get, 0, np.int64)).future.result(60) == 0
-    assert workers() - before <= 12 and not any(task.future.done() for task in long)
+    assert workers() - before <= 13 and not any(task.future.done() for task in long)
     finish.set()
     assert all(task.future.result(60).tolist() == [0, 1, 2] for task in long)
+
+
+def test_short_work_does_not_queue_behind_long_work_of_its_kind(submit):
+    memo, finish = Memo(1 << 20), threading.Event()
+    long = [submit(partial(memo.get, n, partial(until, finish))) for n in range(10)]
+    assert submit(partial(memo.get, "short", np.int64)).future.result(60) == 0
+    finish.set()
+    assert all(task.future.result(60).tolist() == [0, 1, 2] for task in long)
+
+
+def test_many_long_batches_still_take_turns(submit):
+    for _ in range(20):
+        submit(partial(until, threading.Event()))
+    assert submit(lambda: "short").future.result(60) == "short"
 
 
 def test_a_shared_result_is_computed_while_anybody_waits(submit):
@@ -81,11 +95,13 @@ def test_a_failure_reaches_all_who_waited_and_is_not_kept(submit):
 
 def test_memory_is_held_to_the_budget_and_one_more_task(submit):
     fits, huge, late = (submit(partial(executor.reserve, size), size) for size in (900, 5000, 200))
-    small = submit(int, 50)
+    small = submit(partial(executor.reserve, 50), 50)
     for task in (fits, huge, small):
         task.future.result(60)
     assert not late.future.done() and executor.is_short_of_memory
     assert executor.submit_ahead(int, 1) is None
+    for size in (50, 10):  # The first fills the budget.
+        submit(partial(executor.reserve, size), size).future.result(60)
     executor.release(huge)
     late.future.result(60)
 

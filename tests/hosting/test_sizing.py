@@ -33,7 +33,7 @@ def on_machine(monkeypatch):
 
 @pytest.mark.parametrize(
     ("cores", "gibibytes", "workers", "threads"),
-    [(1, 1, 1, 1), (4, 64, 1, 4), (8, 32, 2, 4), (64, 256, 11, 6), (64, 16, 4, 16), (64, 2, 1, 64)],
+    [(1, 1, 1, 1), (4, 64, 1, 4), (8, 32, 2, 4), (64, 256, 11, 6), (64, 16, 2, 32), (64, 2, 1, 64)],
 )
 def test_the_defaults_are_for_the_machine(on_machine, cores, gibibytes, workers, threads):
     each = on_machine(cores, gibibytes)

@@ -142,7 +142,8 @@ class Acceptor:
             return False
         if (latest := self._accepted_at.max()) != self._latest:
             self._latest, self._waiting_since = latest, now
-        least = np.flatnonzero(self._loads == self._loads.min())
+        loads = self._loads.copy()  # The other workers write to it.
+        least = np.flatnonzero(loads == loads.min())
         chosen = least[self._accepted_at[least].argmin()]
         if chosen != self._slot and now > self._waiting_since + _TURN_SECONDS:
             self._loads[chosen] = np.inf

@@ -7,7 +7,7 @@ from shardserve.settings import Settings, memory_limit
 _THREADS_A_WORKER = 6
 """A process holds the GIL for about a tenth of its CPU time, and queues for it well before ten."""
 _MEMORY_A_WORKER = 4 << 30
-"""The default `batch_memory`, which is not divided: that would refuse batches that fit."""
+"""At least; and twice `batch_memory`, which is not divided: that would refuse batches that fit."""
 _LEAST_SHARES = {"stream_memory": 128 << 20, "max_streams": 64}
 
 
@@ -22,8 +22,9 @@ def worker_settings(settings: Settings) -> Settings:
         workers, divided = settings.workers, {"threads"} - given
     else:
         limits = [getattr(settings, n) // least for n, least in _LEAST_SHARES.items() if n in given]
+        each = max(_MEMORY_A_WORKER, 2 * settings.batch_memory)
         wanted = -(-settings.threads // _THREADS_A_WORKER)
-        workers = max(1, min(wanted, round(memory / _MEMORY_A_WORKER), *limits))
+        workers = max(1, min(wanted, round(memory / each), *limits))
         divided = {"threads"} | (_LEAST_SHARES.keys() & given)
     shares = {name: -(-getattr(settings, name) // workers) for name in divided}
     if "stream_memory" not in given:

@@ -55,6 +55,7 @@ def _publish(shard: Shard) -> bool:
 
 def _as_bytes(shard: Shard) -> bytes:
     if (found := load_index(shard.slot.index)) is None:
+        shard.slot.index.unlink(missing_ok=True)  # Or a manifest would go on vouching for it.
         raise DataError(f"The cached index of {shard.file.label} has gone; run this again.")
     with shard.slot.index.open("rb") as index:
         convert_index(index, *found, out := io.BytesIO())

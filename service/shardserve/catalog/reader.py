@@ -245,7 +245,7 @@ class ColumnReader:
     def read_frames(
         self, indices: NDArray[np.int64], names: tuple[bytes, ...], metadata: tuple[bytes, ...]
     ) -> tuple[list[Piece], int]:
-        """Equal batches as frames, and how many: the kernel stops at one that `read` must explain."""
+        """Equal batches as frames, and how many: the kernel stops at a fault, for `read`."""
         reader = self._reader
         assert reader.handle is not None
         reader.last_read = time.monotonic()

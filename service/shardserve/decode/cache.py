@@ -17,6 +17,7 @@ import mmap
 import os
 import tempfile
 from multiprocessing.reduction import DupFd
+from resource import RLIM_INFINITY, RLIMIT_FSIZE, getrlimit
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -94,7 +95,8 @@ _mapped: dict[int, mmap.mmap | None] = {}
 
 
 def _size_for(budget: int) -> int:
-    return _TABLE_BYTES + min(budget, memory_limit())
+    size, largest = _TABLE_BYTES + min(budget, memory_limit()), getrlimit(RLIMIT_FSIZE)[0]
+    return size if largest == RLIM_INFINITY else min(size, largest)
 
 
 def _memory() -> mmap.mmap | None:

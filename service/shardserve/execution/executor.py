@@ -19,16 +19,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardserve.settings import Settings
 
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.05
-_MAX_PAUSED = 16
-"""Tasks without a permit that may keep a thread between their time slices."""
+_LONG_SECONDS = 0.5
+_MAX_PAUSED, _MAX_PAUSED_LONG = 16, 256
+"""Tasks without a permit that may keep a thread between slices; and once a slice has run long."""
 _MIN_PERMITS = 8
+_SMALL_BYTES = 256 << 10
+"""A task this small does not wait for memory, which large batches may hold for a long time."""
 
 
 class Cancelled(BaseException):
@@ -40,6 +43,12 @@ class _Restart(BaseException):
 
     def __init__(self, enqueue: Callable[[], None]) -> None:
         self.enqueue = enqueue
+
+
+class _Trial(NamedTuple):
+    """A permit for one time slice, so that short work need not queue behind long work."""
+
+    kind: Hashable
 
 
 class Task(Generic[T]):
@@ -64,9 +73,10 @@ class Task(Generic[T]):
         """The bytes that it needs, as far as it has come."""
         self._reserved = 0
         self._queue: dict[Task[Any], None] | None = None
-        self._mailbox: SimpleQueue[Task[Any]] | None = None  # That of its thread, once started.
+        self._inbox: SimpleQueue[Task[Any]] | None = None  # That of its thread, once started.
         self._permit: Hashable = None
         self._slice_end = 0.0
+        self._has_had_trial = False
 
     @property
     def is_wanted(self) -> bool:
@@ -168,7 +178,7 @@ class Executor:
     def take_back(self, part: Task[Any]) -> bool:
         """Whether no thread had started the part, which none now will."""
         with self._lock:
-            if is_queued := part._queue is self._ahead and not part._mailbox:
+            if is_queued := part._queue is self._ahead and not part._inbox:
                 self._move(part, None)
             return is_queued
 
@@ -178,7 +188,7 @@ class Executor:
             task.is_needed = True
             if task._queue is self._ahead:
                 self._move(task, self._needed)
-            elif task._queue is self._suspended and not task._mailbox:
+            elif task._queue is self._suspended and not task._inbox:
                 self._admit(task)
             self._dispatch()
 
@@ -186,7 +196,7 @@ class Executor:
         """Free the task's memory, or cancel it if it has not finished."""
         with self._lock:
             task.is_released = True
-            if not task._mailbox:
+            if not task._inbox:
                 self._move(task, None)
                 self._free(task)
             elif task._queue is not None:  # It must run, to unwind.
@@ -211,9 +221,16 @@ class Executor:
         """Stop if nobody waits, and let others have a turn. Hold no lock when calling this."""
         if not (task := _this_thread.task):
             return
-        if self._needed and not task.is_part and time.monotonic() > task._slice_end:
+        if not task.is_part and (overrun := time.monotonic() - task._slice_end) > 0:
+            if isinstance(trial := task._permit, _Trial):
+                with self._lock:
+                    task._has_had_trial = True
+                    self._return_permit(task)
+                    self._dispatch()
+                self.require_permit(trial.kind)
             paused = len(self._started) - self._running - self._permits.total()
-            if task._permit is not None or paused < _MAX_PAUSED:
+            most = _MAX_PAUSED_LONG if overrun > _LONG_SECONDS else _MAX_PAUSED
+            if self._needed and (task._permit is not None or paused < most):
                 self._pause(task, lambda: self._move(task, self._needed))
         if not task.is_wanted:
             raise Cancelled
@@ -226,7 +243,7 @@ class Executor:
         if not (current := _this_thread.task) or (task := current.root).is_part:
             return
         with self._lock:
-            if not task._mailbox:  # This is a part of a task that has ended.
+            if not task._inbox:  # This is a part of a task that has ended.
                 raise Cancelled
             task.used += size
             if size < 0 and task is self._over_budget:
@@ -251,15 +268,16 @@ class Executor:
         task = _this_thread.task
         if not task or task.is_part or task._permit is not None:
             return
+        kinds = [kind] if task._has_had_trial else [kind, _Trial(kind)]
         with self._lock:
-            if self._grant(task, kind):
+            if any(self._grant(task, one) for one in kinds):
                 return
 
         def enqueue() -> None:
-            if self._grant(task, kind):
+            if any(self._grant(task, one) for one in kinds):
                 self._admit(task)
             else:
-                self._move(task, self._short_of_permit[kind])
+                self._move(task, self._short_of_permit[kinds[-1]])
 
         raise _Restart(enqueue)
 
@@ -278,7 +296,7 @@ class Executor:
         def enqueue() -> None:
             if not future.done():
                 self._move(task, self._suspended)
-            elif task._mailbox:
+            elif task._inbox:
                 self._move(task, self._needed)
             else:
                 self._admit(task)
@@ -293,18 +311,18 @@ class Executor:
     # The threads.
 
     def _pause(self, task: Task[Any], enqueue: Callable[[], None]) -> None:
-        assert task._mailbox
+        assert task._inbox
         with self._lock:
             self._running -= 1
             enqueue()
             self._dispatch()
-        task._mailbox.get()
+        task._inbox.get()
 
-    def _serve(self, mailbox: SimpleQueue[Task[Any]]) -> None:
-        while self._run(mailbox.get(), mailbox):
+    def _serve(self, inbox: SimpleQueue[Task[Any]]) -> None:
+        while self._run(inbox.get(), inbox):
             pass
 
-    def _run(self, task: Task[Any], mailbox: SimpleQueue[Task[Any]]) -> bool:
+    def _run(self, task: Task[Any], inbox: SimpleQueue[Task[Any]]) -> bool:
         """Run one task, and say whether the thread should stay for another."""
         result, error, _this_thread.task = None, None, task
         try:
@@ -317,7 +335,7 @@ class Executor:
             traceback.clear_frames(error.__traceback__)
         is_restart = isinstance(error, _Restart) and not task.is_part
         with self._lock:
-            self._running, task._mailbox = self._running - 1, None
+            self._running, task._inbox = self._running - 1, None
             del self._started[task]
             if task.is_released or error:
                 self._free(task)
@@ -329,7 +347,7 @@ class Executor:
                 assert isinstance(error, _Restart)
                 error.enqueue()
             if stays := len(self._idle) + self._running < self.settings.threads:
-                self._idle.append(mailbox)
+                self._idle.append(inbox)
             self._dispatch()
         if error is None:
             task.future.set_result(result)
@@ -357,17 +375,17 @@ class Executor:
     def _dispatch(self) -> None:
         while self._running < self.settings.threads and (queue := self._needed or self._ahead):
             self._move(task := next(iter(queue)), None)
-            if not task._mailbox:
+            if not task._inbox:
                 task.used, self._started[task] = 0, None
-                task._mailbox = self._idle.pop() if self._idle else self._new_thread()
+                task._inbox = self._idle.pop() if self._idle else self._new_thread()
             self._running += 1
             task._slice_end = time.monotonic() + _SLICE_SECONDS
-            task._mailbox.put(task)
+            task._inbox.put(task)
 
     def _new_thread(self) -> SimpleQueue[Task[Any]]:
-        mailbox: SimpleQueue[Task[Any]] = SimpleQueue()
-        threading.Thread(None, self._serve, "shardserve-work", (mailbox,), daemon=True).start()
-        return mailbox
+        inbox: SimpleQueue[Task[Any]] = SimpleQueue()
+        threading.Thread(None, self._serve, "shardserve-work", (inbox,), daemon=True).start()
+        return inbox
 
     def _admit(self, task: Task[Any]) -> None:
         """Queue a task for a thread once it has its memory."""
@@ -382,13 +400,14 @@ class Executor:
 
     def _charge(self, task: Task[Any], size: int, is_allocated: bool = False) -> bool:
         """Set the task's reservation, if there is room."""
-        is_over = task is self._over_budget
+        is_over, budget = task is self._over_budget, self.settings.stream_memory
+        small = min(_SMALL_BYTES, budget // 64)
         total = self._reserved - (0 if is_over else task._reserved) + size
-        if total <= self.settings.stream_memory // (1 if task.is_needed else 2) or not size:
+        if total <= budget // (1 if task.is_needed else 2) or not size:
             self._reserved, self._over_budget = total, None if is_over else self._over_budget
         elif is_over:
             pass
-        elif is_allocated or size <= task._reserved:
+        elif is_allocated or size <= task._reserved or (task.is_needed and size <= small):
             self._reserved = total
         elif task.is_needed and not self._over_budget:
             self._reserved, self._over_budget = total - size, task
@@ -403,7 +422,8 @@ class Executor:
         self._return_permit(task)
 
     def _grant(self, task: Task[Any], kind: Hashable) -> bool:
-        if has_room := self._permits[kind] < max(_MIN_PERMITS, self.settings.threads):
+        most = 1 if isinstance(kind, _Trial) else max(_MIN_PERMITS, self.settings.threads)
+        if has_room := self._permits[kind] < most:
             self._permits[kind] += 1
             task._permit = kind
         return has_room
@@ -413,8 +433,9 @@ class Executor:
             return
         task._permit = None
         self._permits[kind] -= 1
-        if (heir := next(iter(self._short_of_permit[kind]), None)) and self._grant(heir, kind):
-            self._admit(heir)
+        queue = self._short_of_permit[kind] or self._short_of_permit.get(_Trial(kind), {})
+        if (waiter := next(iter(queue), None)) and self._grant(waiter, kind):
+            self._admit(waiter)
 
 
 executor = Executor()

@@ -49,6 +49,7 @@ def require_within_limit(size: int, rows: int) -> None:
         fitting = rows * limit // size
         raise RequestError(
             f"A batch of {rows:,} would take {size:,} bytes or more; the limit is {limit:,} "
-            "(--batch-memory)." + (f" At most {fitting:,} such rows fit." if fitting else ""),
+            "(--batch-memory, or SHARDSERVE_BATCH_MEMORY)."
+            + (f" At most {fitting:,} such rows fit." if fitting else ""),
             "batch_too_large",
         )
