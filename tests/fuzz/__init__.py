@@ -7,4 +7,7 @@
 - `USES_C`, which says whether to run under the sanitizers.
 
 A case depends on its number alone, so the number reproduces a finding.
+
+For `--libfuzzer`, a target also holds `example(pick)`, which gives bytes to start from, and
+`check(data)`, which takes any bytes.
 """

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -11,31 +12,45 @@ from pathlib import Path
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 BUILD = ROOT / "build" / "sanitized"
+GUIDED = ROOT / "build" / "libfuzzer"
 TARGETS = sorted(path.stem.removeprefix("fuzz_") for path in HERE.glob("fuzz_*.py"))
+GUIDED_TARGETS = [t for t in TARGETS if "\ndef example(" in (HERE / f"fuzz_{t}.py").read_text()]
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
 
 
-def build_kernels():
+def build_kernels(folder, variables):
     """As setup.py builds them, but elsewhere. It does nothing if they are up to date."""
-    places = ["--build-lib", BUILD, "--build-temp", BUILD / "objects"]
+    places = ["--build-lib", folder, "--build-temp", folder / "objects"]
     subprocess.run(
         [sys.executable, "setup.py", "-q", "build_ext", *places],
-        env={**os.environ, "CC": "gcc", "CFLAGS": SANITIZE, "LDFLAGS": SANITIZE},
+        env={**os.environ, **variables},
         cwd=ROOT,
         check=True,
     )
-    (library,) = BUILD.glob("shardserve/native/_kernels*.so")
+    (library,) = folder.glob("shardserve/native/_kernels*.so")
     return library
 
 
-def sanitized_environment():
+def library_of(compiler, name):
+    return subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+
+
+def sanitized_environment(libfuzzer=False):
+    folder, asan = BUILD, "libasan.so"
+    variables = {"CC": "gcc", "CFLAGS": SANITIZE, "LDFLAGS": SANITIZE}
+    if libfuzzer:
+        folder, asan = GUIDED, f"libclang_rt.asan-{platform.machine()}.so"
+        archive = library_of("clang", f"libclang_rt.fuzzer_no_main-{platform.machine()}.a")
+        variables = {
+            "CC": "clang",
+            "CFLAGS": f"{SANITIZE} -fsanitize=fuzzer-no-link",
+            # Symbolic, or ASan's empty coverage hooks would be called in place of libFuzzer's.
+            "LDFLAGS": f"-Wl,-Bsymbolic,--whole-archive,{archive},--no-whole-archive",
+        }
     # ASan can only intercept C++ exceptions if their library is loaded from the start.
-    libraries = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so.6")
-    ]
+    libraries = [library_of(variables["CC"], name) for name in (asan, "libstdc++.so.6")]
     return {
-        "FUZZ_KERNELS": str(build_kernels()),
+        "FUZZ_KERNELS": str(build_kernels(folder, variables)),
         "LD_PRELOAD": " ".join(libraries),
         "PYTHONMALLOC": "malloc",  # Python's own pools would hide an overrun.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:hard_rss_limit_mb=4096",
@@ -55,6 +70,15 @@ def run(target, first, cases, seconds):
     return failed
 
 
+def run_libfuzzer(target, seconds, saved_input):
+    """Its corpus grows from run to run, and a finding is saved beside that."""
+    (corpus := GUIDED / "corpus" / target).mkdir(parents=True, exist_ok=True)
+    flags = [f"-max_total_time={seconds:.0f}", f"-artifact_prefix={corpus}-", "-rss_limit_mb=4096"]
+    command = [sys.executable, "-m", "fuzz.libfuzzer", target, saved_input or corpus, *flags]
+    environment = {**os.environ, **sanitized_environment(libfuzzer=True)}
+    return subprocess.run(command, env=environment).returncode != 0
+
+
 def main():
     parser = argparse.ArgumentParser("scripts/fuzz")
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
@@ -62,7 +86,18 @@ def main():
     length.add_argument("--seconds", type=float, default=600, help="for each target (600)")
     length.add_argument("--short", action="store_true", help="the same few cases every time")
     length.add_argument("--case", type=int, help="only the case of this number")
+    length.add_argument("--input", type=Path, help="only this file, which libFuzzer saved")
+    parser.add_argument(
+        "--libfuzzer",
+        action="store_true",
+        help=f"guided by the C's coverage; needs clang ({', '.join(GUIDED_TARGETS)})",
+    )
     options = parser.parse_args()
+    if options.libfuzzer or options.input:
+        if options.short or options.case is not None or set(options.targets) - set(GUIDED_TARGETS):
+            parser.error(f"libFuzzer takes --seconds or --input, for {', '.join(GUIDED_TARGETS)}")
+        targets = options.targets or GUIDED_TARGETS
+        return sum(run_libfuzzer(target, options.seconds, options.input) for target in targets)
     for unknown in set(options.targets) - set(TARGETS):
         parser.error(f"there is no target {unknown!r}; choose from {', '.join(TARGETS)}")
     if options.short:

@@ -289,7 +289,8 @@ static uint64_t allocate(const Cache *cache, size_t size, Writer *writer) {
         return 0;
     }
     size_t first_claimed = divide_up(start, block_size), end = divide_up(start + size, block_size);
-    uint32_t time = tables->clock += first_claimed < end;
+    if (first_claimed < end) atomic_fetch_add(&tables->clock, 1);
+    uint32_t time = tables->clock;
     for (size_t i = first_claimed; i < end; i++) {
         tables->blocks[i].claimed_at = time;
         tables->blocks[i].images = 0;
@@ -330,5 +331,5 @@ void cache_store(const Cache *cache, CacheKey key, const CacheEntry *entry) {
     _Atomic uint64_t *slot = free_slot(cache, key);
     if (slot) *slot = reference;
     writer->process = 0;
-    tables->bytes_stored += entry->size;
+    atomic_fetch_add(&tables->bytes_stored, entry->size);
 }

@@ -67,8 +67,6 @@ static bool place(Renderer *renderer, const Geometry *geometry, Picture out, Pla
                      geometry->flipped, method);
 }
 
-static bool is_plain(Method method) { return method.interpolation == BILINEAR && !method.antialias; }
-
 static bool fill_from_pixels(Method method, Picture region, const Placement *placement) {
     if (placement->down.count)
         return (is_plain(method) ? bilinear : resample)(&region, placement->down, placement->across,

@@ -24,6 +24,8 @@ typedef struct {
     int interpolation, antialias;
 } Method;
 
+INLINE bool is_plain(Method method) { return method.interpolation == BILINEAR && !method.antialias; }
+
 /* Those of `outputs` places from `first`, of the `resized` that `length` become. They lie in
  * `memory`, until its next use. */
 bool taps_make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int64_t first,

@@ -38,8 +38,8 @@ INLINE int64_t filter(float centre, int64_t length, Method method, double stretc
         double x = fabs((double)step - fraction) / stretch;
         weights[i] = filter_weight(x, method.interpolation == BICUBIC) * (0 <= place && place < length);
     }
-    double sum = sum_of(weights, count);
-    for (size_t i = 0; i < count; i++) weights[i] /= sum;
+    double sum = count == 2 ? weights[0] + weights[1] : sum_of(weights, count);
+    for (size_t i = 0; sum != 1 && i < count; i++) weights[i] /= sum;
     return below + first_step;
 }
 
@@ -53,8 +53,8 @@ static int64_t coverage(float start, float stop, float scale, size_t count, doub
     return first;
 }
 
-bool taps_make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int64_t first,
-               size_t outputs, bool reversed, Method method) {
+INLINE bool make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int64_t first,
+                 size_t outputs, bool reversed, Method method) {
     float scale = (float)length / (float)resized;
     double stretch = method.antialias ? MAX(scale, 1) : 1;
     int kind = method.interpolation;
@@ -79,4 +79,11 @@ bool taps_make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int6
         }
     }
     return true;
+}
+
+bool taps_make(Taps *taps, Buffer *memory, int64_t length, int64_t resized, int64_t first,
+               size_t outputs, bool reversed, Method method) {
+    if (is_plain(method)) /* With constants, the usual case loses its loops and divisions. */
+        return make(taps, memory, length, resized, first, outputs, reversed, (Method){BILINEAR, 0});
+    return make(taps, memory, length, resized, first, outputs, reversed, method);
 }
