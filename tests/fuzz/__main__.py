@@ -76,6 +76,8 @@ def run_libfuzzer(target, seconds, saved_input):
     flags = [f"-max_total_time={seconds:.0f}", f"-artifact_prefix={corpus}-", "-rss_limit_mb=4096"]
     command = [sys.executable, "-m", "fuzz.libfuzzer", target, saved_input or corpus, *flags]
     environment = {**os.environ, **sanitized_environment(libfuzzer=True)}
+    # libFuzzer's thread-local variables put the kernels' large ones in the static block too.
+    environment["GLIBC_TUNABLES"] = "glibc.rtld.optional_static_tls=262144"
     return subprocess.run(command, env=environment).returncode != 0
 
 

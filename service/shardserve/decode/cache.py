@@ -100,12 +100,13 @@ def _size_for(budget: int) -> int:
 
 
 def _memory() -> mmap.mmap | None:
-    global _mapped
     if not (budget := executor.settings.decode_cache) or not native.enabled:
         return None
-    if budget not in (mapped := _mapped):
-        _mapped = mapped = {budget: _private_memory(budget)}
-    return mapped[budget]
+    if budget not in _mapped:
+        for former in _mapped.copy().keys() - {budget}:
+            _mapped.pop(former, None)
+        return _mapped.setdefault(budget, _private_memory(budget))  # Threads may race to make it.
+    return _mapped.get(budget)
 
 
 def _private_memory(budget: int) -> mmap.mmap | None:

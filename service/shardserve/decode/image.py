@@ -66,19 +66,23 @@ class ImageDecoder(_PixelDecoder[Image]):
         stored = columns[0]
         if self.layout.type == "bytes":
             data, offsets = packed_values(stored)
-            row_of = owners(self.layout, stored, len(offsets) - 1)
         else:
             assert stored.counts is not None
             data = stored.values.astype(self.layout.type, copy=False)
-            offsets, row_of = offsets_of(stored.counts), np.arange(len(stored.counts))
-            stored = Column(data, present=stored.counts > 0)
-        batch, slots = self._allocate(len(row_of)), np.arange(len(row_of))
+            offsets, stored = offsets_of(stored.counts), Column(data, present=stored.counts > 0)
+        batch = self._allocate(count := len(offsets) - 1)
+        row_of = slots = np.arange(count)
+        is_grouped = self.layout.type == "bytes" and (
+            self.layout.is_ragged or self.layout.width != 1
+        )
+        if is_grouped:
+            row_of = owners(self.layout, stored, count)
         shapes = self._stored_shapes(columns, row_of) if self._has_named_sizes else None
-        own_cursors = cursors.take(row_of, axis=0)
+        own_cursors = cursors[row_of] if is_grouped else cursors
         images, transforms, faults = self._renderer.render(
             Requests(data, offsets[:-1], offsets[1:], own_cursors, shapes, batch, slots)
         )
-        if self.layout.type == "bytes" and (self.layout.is_ragged or self.layout.width != 1):
+        if is_grouped:
             filled, firsts = np.unique(row_of, return_index=True)  # A row has its first image's.
             by_image, transforms = transforms, np.tile(IDENTITY, (len(cursors), 1))
             transforms[filled] = by_image[firsts]

@@ -110,7 +110,7 @@ class Renderer:
     ) -> None:
         data, starts, stops, cursors, _, batch, slots = requests
         assert self._recipe and batch is not None
-        following = np.zeros(1, np.int64)
+        cursors, following = np.require(cursors, np.int64, ["C", "A"]), np.zeros(1, np.int64)
         arrays = (data, starts, stops, cursors, slots, batch, transforms, outcomes, following)
         call = partial(native.kernels.render_images, self._recipe, cache, *arrays)
         effort = _effort(requests) // (8 if self._spec.stored_shape else 1)
