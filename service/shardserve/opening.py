@@ -2,15 +2,20 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
+from types import ModuleType
 from typing import Literal
 
-from shardserve_client import Dataset
+from shardserve_client import Dataset, RequestError
 
 from .convert.direct import log, with_sources_converted
 from .convert.reading import Report
 from .pipeline.local import open_dataset
+from .pipeline.transforms.pool import load_transforms
 from .settings import load_settings
+
+Target = str | os.PathLike[str] | ModuleType
 
 
 def open(
@@ -20,17 +25,33 @@ def open(
     cache_dir: str | os.PathLike[str] | None = None,
     on_damage: Literal["fail", "skip"] | None = None,
     threads: int | None = None,
+    transforms: Target | Sequence[Target] | None = None,
 ) -> Dataset:
     """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
 
     Where the path holds several datasets, `name` chooses one: its full name, or its last
     part, such as "train". Whatever the commands would warn of, such as valid records that are left
-    out or a doubtful split, is given to Python's `warnings`.
+    out or a doubtful split, is given to Python's `warnings`. `transforms` is a file or a module,
+    or a list of them, whose functions `apply` may then name.
     """
+    given = transforms if isinstance(transforms, list | tuple) else [transforms]
+    loaded = load_transforms([_name_of(target) for target in given if target is not None])
     settings = load_settings(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
-    return open_dataset(with_sources_converted(settings, lambda: nullcontext(Report(_say))), name)
+    settings = with_sources_converted(settings, lambda: nullcontext(Report(_say)))
+    return open_dataset(settings, name, loaded)
+
+
+def _name_of(target: object) -> str:
+    if isinstance(target, ModuleType):
+        is_in_package = bool(target.__package__) and target.__name__ != "__main__"
+        target = target.__name__ if is_in_package else getattr(target, "__file__", target)
+    if not isinstance(target, str | os.PathLike):
+        raise RequestError(
+            f"transforms takes a file or a module, which worker processes load; not {target!r:.80}."
+        )
+    return os.fspath(target)
 
 
 def _say(message: str) -> None:

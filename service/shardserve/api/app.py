@@ -13,11 +13,22 @@ from shardserve.catalog.following import Follower
 from shardserve.catalog.reloading import maintained
 from shardserve.execution.executor import executor
 from shardserve.inspect.statistics.store import StatisticsStore
+from shardserve.pipeline.transforms.pool import load_transforms
 
 from . import auth, errors, metrics, redaction
 from .checksums import ResponseChecksums
 from .logs import RequestLog
-from .routes import batches, datasets, downloads, health, pages, preview, records, statistics
+from .routes import (
+    batches,
+    datasets,
+    downloads,
+    health,
+    pages,
+    preview,
+    records,
+    statistics,
+    transforms,
+)
 from .scoping import Scoping
 from .stream import OpenStreams
 
@@ -55,6 +66,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
         responses=errors.RESPONSES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.state.transforms = load_transforms(catalog.settings.transforms)
     app.state.streams = OpenStreams(catalog.settings)
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=auth.MAX_REQUEST_BYTES)
@@ -64,7 +76,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     app.add_middleware(SecurityHeaders)
     app.add_middleware(RequestLog)
     errors.install(app)
-    data = (datasets, statistics, records, downloads, batches, preview)
+    data = (datasets, statistics, records, downloads, batches, preview, transforms)
     for routes in (health, metrics, auth, *data, pages):
         app.include_router(routes.router)
     return app

@@ -17,8 +17,11 @@ from shardserve.convert.reading import Reading
 from shardserve.convert.shards import Sharding
 from shardserve.convert.sources import expand
 from shardserve.execution.executor import executor
+from shardserve.pipeline.transforms.chain import Chain
+from shardserve.pipeline.transforms.pool import load_transforms
 from shardserve.settings import Settings, available_cores, load_settings
 from shardserve_client.core.arguments import whole_number
+from shardserve_client.errors import RequestError
 
 from . import console, options
 from .datasets import converted, ray_cluster, say_problems
@@ -118,13 +121,26 @@ def export(
     by: Annotated[
         str | None, Option(metavar="FEATURE", help="Records that agree on it share a split.")
     ] = None,
+    apply: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[=JSON]", help="Write this transform's results. May be repeated."),
+    ] = None,
+    transforms: options.Transforms = None,
+    ray: options.Ray = None,
 ) -> None:
     """Write a filtered, sampled, split, shuffled, resharded or salvaged copy of a dataset."""
-    from shardserve.convert.export import exporting
+    from shardserve.convert.export import applied, exporting
 
     filter = exporting.Filter(where, sample, among, by)
     arrangement, sharding = destination.arrangement(), destination.sharding()
-    settings = load_settings(paths=[path], **vars(indexing)).model_copy(update={"datasets": {}})
+    if not apply and (transforms or ray):
+        raise RequestError(f"{'--transforms' if transforms else '--ray'} needs --apply.")
+    settings = load_settings(paths=[path], transforms=transforms, **vars(indexing))
+    settings, chain = settings.model_copy(update={"datasets": {}}), None
+    if apply:
+        executor.configure(settings)
+        applies = list(map(applied.parse_apply, apply))
+        chain = Chain(applies, load_transforms(settings.transforms), destination.seed)
     catalog = Catalog(converted(settings))
     name = choose_dataset(catalog, dataset, "--dataset")
     for warning in cautions(catalog, name, dataset):
@@ -135,7 +151,7 @@ def export(
         snapshot = catalog.snapshot(name)
         if not snapshot.refusal():
             say_problems(catalog.entry(name))
-        with console.progress("Exporting") as report:
+        with ray_cluster(ray) as cluster, console.progress("Exporting") as report:
             counts = exporting.export(
                 snapshot,
                 destination.out,
@@ -147,8 +163,10 @@ def export(
                 format=format,
                 overwrite=destination.overwrite,
                 inputs=[Path(split_source(path)[1]), *(file.path for file in files)],
+                chain=chain,
+                map_batches=cluster.map if cluster else None,
             )
-    _say_written(counts, destination.out)
+    _say_written(counts, destination.out, report.skipped)
 
 
 # Each kind's own flags are the fields of its options.

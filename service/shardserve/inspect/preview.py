@@ -39,7 +39,9 @@ class PreviewRow(BaseModel):
 class PreviewOutput(BaseModel):
     """One output of the batch, with its first rows."""
 
-    spec: str = Field(examples=["Image(size=(224, 224))"])
+    spec: str = Field(
+        description="Empty for a transform's own output.", examples=["Image(size=(224, 224))"]
+    )
     dtype: str
     shape: list[int | None] = Field(description="Null along an axis that is ragged.")
     is_rescaled: bool = Field(
@@ -59,14 +61,15 @@ class Preview(BaseModel):
 def preview(job: Job) -> Preview:
     """A description of the job's first batch."""
     batch = Shaper(job, copies=3).batch(next(job.steps()))
+    specs = job.output_specs
     outputs = {
-        name: _output(job.specs[name], values, batch.lengths.get(name))
+        name: _output(specs.get(name), values, batch.lengths.get(name))
         for name, values in batch.items()
     }
     return Preview(indices=batch.indices[:MAX_ROWS].tolist(), errors=batch.errors, outputs=outputs)
 
 
-def _output(spec: Spec, values: Any, lengths: Array | None) -> PreviewOutput:
+def _output(spec: Spec | None, values: Any, lengths: Array | None) -> PreviewOutput:
     rows = [values[row] for row in range(min(len(values), MAX_ROWS))]
     clips = [_frames(spec, row) for row in rows]
     is_rescaled = any(clip.dtype != np.uint8 for clip in clips if clip.size)
@@ -80,7 +83,7 @@ def _output(spec: Spec, values: Any, lengths: Array | None) -> PreviewOutput:
             if (room := room - frame.shape[0] * frame.shape[1]) >= 0:
                 shown[-1].images.append(_data_url(frame, low, high))
     return PreviewOutput(
-        spec=repr(spec),
+        spec=repr(spec) if spec else "",
         dtype=str(values.dtype),
         shape=_shape(values),
         is_rescaled=is_rescaled,
@@ -105,13 +108,13 @@ def _first_values(row: Any) -> list[Any]:
     return [value for item in first for value in _first_values(item)][:_MAX_VALUES]
 
 
-def _frames(spec: Spec, row: Any) -> Array:
+def _frames(spec: Spec | None, row: Any) -> Array:
     """The row as `[frames, height, width, channels]`; with no frames if it is not an image."""
     nothing = np.empty((0, 0, 0, 0), np.uint8)
     if not isinstance(row, np.ndarray) or row.dtype.kind not in "buif" or not row.size:
         return nothing
     layout = getattr(spec, "layout", None)
-    if layout == "CHW" and row.ndim >= 3:
+    if layout == "CHW" and row.ndim >= 3 and row.shape[-3] in (1, 3, 4):
         row = np.moveaxis(row, -3, -1)
     elif row.ndim == 2 and isinstance(spec, Raw | Fixed | Tensor):
         row = row[..., None]

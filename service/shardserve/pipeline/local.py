@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve_client import Dataset
 from shardserve_client.core import source, wire
+from shardserve_client.core.apply import Definitions
 from shardserve_client.core.plan import Plan as ClientPlan
 from shardserve_client.core.plan import WireView
 from shardserve_client.core.schedule import Cursor, Step
@@ -25,11 +26,13 @@ from .job import Job
 from .plan import Plan, View
 from .runs import Runs
 from .statistics import StatisticsRequest, compute_statistics
-from .views.resolve import Lookup, resolve
+from .transforms.job import make_job
+from .transforms.pool import Transforms
+from .views.resolve import resolve
 
 
-def open_dataset(settings: Settings, name: str | None) -> Dataset:
-    opened = _Opened(settings, name)
+def open_dataset(settings: Settings, name: str | None, transforms: Transforms) -> Dataset:
+    opened = _Opened(settings, name, transforms)
     local = LocalSource(opened)
     snapshot = local.snapshot(None)
     for warning in [*opened.cautions, *(f"{snapshot.name}: {w}" for w in snapshot.warnings)]:
@@ -41,15 +44,15 @@ def open_dataset(settings: Settings, name: str | None) -> Dataset:
 class _Opened:
     """An opened dataset. It pickles as its settings; the copy finds its index in the cache."""
 
-    def __init__(self, settings: Settings, name: str | None) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, name: str | None, transforms: Transforms) -> None:
+        self.settings, self.transforms = settings, transforms
         self._catalog = Catalog(settings)
         self._name = choose_dataset(self._catalog, name, "name=")
         self.cautions = list(cautions(self._catalog, self._name, name))
         self._catalog.start(only=self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Opened, (self.settings, self._name)
+        return _Opened, (self.settings, self._name, self.transforms)
 
     def snapshot(self, fingerprint: str | None) -> Snapshot:
         try:
@@ -68,6 +71,7 @@ class LocalSource:
 
     def __init__(self, *opened: _Opened) -> None:
         self._opened = opened
+        self._transforms = {n: t for one in reversed(opened) for n, t in one.transforms.items()}
 
     def snapshot(self, fingerprint: str | None) -> Snapshot:
         return self._opened[0].snapshot(fingerprint)
@@ -77,7 +81,10 @@ class LocalSource:
         return next(holders, self._opened[0]).snapshot(fingerprint)
 
     def frames(self, plan: ClientPlan) -> "LocalFrames":
-        return LocalFrames(self.lookup, _validated(plan))
+        return LocalFrames(partial(make_job, self.lookup, _validated(plan), self._transforms))
+
+    def transforms(self) -> Definitions:
+        return {name: transform.definition for name, transform in self._transforms.items()}
 
     def count_records(self, view: WireView) -> int:
         return executor.run(partial(resolve, View.model_validate(view.document), self.lookup)).count
@@ -106,8 +113,8 @@ def _validated(plan: ClientPlan) -> Plan:
 class LocalFrames:
     """A plan's frames, built ahead on the executor."""
 
-    def __init__(self, lookup: Lookup, plan: Plan) -> None:
-        self._make_job = partial(Job, lookup, plan)
+    def __init__(self, make_job: Callable[[], Job]) -> None:
+        self._make_job = make_job
         self._aborted: Future[None] = Future()
 
     def __iter__(self) -> Iterator[wire.Frame]:

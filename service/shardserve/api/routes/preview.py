@@ -8,8 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.inspect.preview import Preview, preview
-from shardserve.pipeline.job import Job
-from shardserve.pipeline.plan import Plan, View
+from shardserve.pipeline.plan import Applies, Plan, View
+from shardserve.pipeline.transforms.job import make_job
+from shardserve.pipeline.transforms.pool import Transforms
 from shardserve.pipeline.views import Op, Where, select
 from shardserve_client.errors import RequestError
 
@@ -32,6 +33,7 @@ class PreviewRequest(BaseModel):
         description="Names, or specs by output name.",
         examples=[{"image": {"spec": "Image", "size": [224, 224]}}],
     )
+    apply: Applies = []
     where: str | None = None
     batch_size: int = Field(16, ge=1, le=4096)
     shuffle: bool = True
@@ -43,10 +45,12 @@ class PreviewRequest(BaseModel):
 @router.post("/{name}/preview")
 async def preview_batch(request: Request, snapshot: TheSnapshot, asked: PreviewRequest) -> Preview:
     """The batch that `ds.batches` gives at a step, with its images as PNG."""
-    return await tasks.run(request, partial(_preview, snapshot, asked))
+    return await tasks.run(
+        request, partial(_preview, snapshot, asked, request.app.state.transforms)
+    )
 
 
-def _preview(snapshot: Snapshot, asked: PreviewRequest) -> Preview:
+def _preview(snapshot: Snapshot, asked: PreviewRequest, transforms: Transforms) -> Preview:
     ops: list[Op] = [Where(expression=asked.where)] if asked.where else []
     steps = -(-select(snapshot, ops).count // asked.batch_size)
     if asked.step >= steps:
@@ -56,4 +60,4 @@ def _preview(snapshot: Snapshot, asked: PreviewRequest) -> Preview:
         position=asked.step * asked.batch_size,
         **asked.model_dump(exclude={"where", "step"}),
     )
-    return preview(Job(snapshot, plan))
+    return preview(make_job(snapshot, plan, transforms))

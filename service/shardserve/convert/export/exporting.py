@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.execution.executor import executor
+from shardserve.execution.parallel import ordered_map
 from shardserve.formats import sidecar
 from shardserve.pipeline.permutation import permute
+from shardserve.pipeline.transforms.chain import Chain
 from shardserve.pipeline.views import Op, Sample, Selection, Split, Where, select
 from shardserve_client.core.columns import Array
 from shardserve_client.errors import DataError, RequestError
@@ -18,6 +22,7 @@ from ..output import UNSPLIT, Arrangement
 from ..reading import Report
 from ..shards import Sharding, ShardSet, shard_name
 from ..staging import Staging
+from .applied import Applied, Map
 from .columns import Columns
 from .serialized import Records
 from .tabular import WRITERS
@@ -100,13 +105,25 @@ def export(
     format: str = "tfrecord",
     overwrite: bool = False,
     inputs: Sequence[Path] = (),
+    chain: Chain | None = None,
+    map_batches: Map | None = None,
 ) -> dict[str, int]:
-    """How many records each split got. Like its shards, `inputs` are never replaced."""
+    """How many records each split got. Like its shards, `inputs` are never replaced.
+
+    With a `chain`, its results are written. `map_batches` spreads that work over a cluster.
+    """
     if refusal := snapshot.refusal():
         raise refusal
     if format != "tfrecord" and sharding.compression == "zlib":
         raise RequestError(f"Only TFRecord has zlib compression; {format} can have gzip.")
-    source = (Records if format == "tfrecord" else Columns)(snapshot, features)
+    source: Applied | Records | Columns
+    if chain is None:
+        source = (Records if format == "tfrecord" else Columns)(snapshot, features)
+    elif format == "tfrecord":
+        on_every_thread = partial(ordered_map, most=executor.settings.threads)
+        source = Applied(chain, snapshot, features, map_batches or on_every_thread)
+    else:
+        raise RequestError(f"--apply writes TFRecord shards; export those in turn as {format}.")
     with Staging(
         out, overwrite, [*inputs, *(shard.file.path for shard in snapshot.shards)]
     ) as staging:
@@ -124,11 +141,18 @@ def export(
 
         with staging.writing():
             for name, selection in selections.items():
-                runs = _RunReader(_in_order(selection, snapshot.records, arrangement), step)
-                if isinstance(source, Records):
+                blocks = _in_order(selection, snapshot.records, arrangement)
+                runs = _RunReader(blocks, step)
+                if not isinstance(source, Columns):
+                    if isinstance(source, Applied):
+                        batches = source.read(blocks, step, report)
+                    else:
+                        batches = map(source.read, counted(runs, selection.count))
+                    counts[name] = 0
                     with ShardSet(staging.folder, name, sharding, selection.count) as shards:
-                        for run in counted(runs, selection.count):
-                            shards.add(source.read(run))
+                        for records in batches:
+                            shards.add(records)
+                            counts[name] += len(records)
                         shards.finish()
                     continue
                 compresses = sharding.compression == "gzip"
@@ -138,7 +162,7 @@ def export(
                     path = staging.folder / shard_name(name, number, len(lengths), suffix)
                     columns = map(source.read, counted(runs, length)) if length else [source.none()]
                     WRITERS[format](path, columns, compresses)
-            if isinstance(source, Records):
+            if not isinstance(source, Columns):
                 document = source.sidecar(list(arrangement.splits))
                 (staging.folder / sidecar.NAME).write_bytes(document)
         staging.commit()

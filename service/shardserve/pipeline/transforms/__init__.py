@@ -1,0 +1,1 @@
+"""Transforms: the operator's own functions, which worker processes apply to decoded batches."""
