@@ -3,6 +3,7 @@
 from ._version import __version__
 from .aio import AsyncClient, AsyncDataset, AsyncStream
 from .client import Client
+from .core.apply import Apply
 from .core.batch import Batch
 from .core.ragged import Ragged
 from .core.schema import Feature, Schema
@@ -34,6 +35,7 @@ from .specs import (
 from .stream import Stream
 
 __all__ = [
+    "Apply",
     "AsyncClient",
     "AsyncDataset",
     "AsyncStream",

@@ -40,6 +40,9 @@ class _Draft(Dataset):
         self.has_assumed = True
         return {}
 
+    def _find_transforms(self, names: set[str]) -> None:
+        self.has_assumed = True
+
 
 class AsyncStream:
     """`Stream`, for `async for`. Cancelling a wait loses no batch.

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
 from .core import rows, views
+from .core.apply import AppliedBuilder, Apply, Definitions, apply_to_json, as_applies
 from .core.arguments import one_of, whole_number
 from .core.batch import BatchBuilder
 from .core.builders import choose_builder
@@ -46,6 +47,7 @@ class Dataset:
         self._view: views.View = {"dataset": self.name, "fingerprint": self.fingerprint}
         self._count: int | None = description.records
         self._last_view: WireView | None = None
+        self._definitions: dict[str, Mapping[str, Any]] = {}
 
     @property
     def name(self) -> str:
@@ -216,6 +218,7 @@ class Dataset:
         *,
         bucket_by: str | None = None,
         pack: Pack | None = None,
+        apply: Apply | Sequence[Apply] | None = None,
         block_size: int = BLOCK_SIZE,
         prefetch_bytes: int = PREFETCH_BYTES,
     ) -> Stream:
@@ -229,7 +232,8 @@ class Dataset:
 
         `shuffle="blocks"` reads runs of `block_size` records. `bucket_by` names a feature whose
         length should be similar throughout a step. `pack` is the length of rows that are filled
-        with several records each, or a dict of such lengths by feature.
+        with several records each, or a dict of such lengths by feature. `apply` names the
+        server's transforms, whose results then make up the batches.
         """
         self._require_undamaged()
         if not len(self) and (what := views.summary(self._view)):
@@ -262,8 +266,21 @@ class Dataset:
             if views.text("bucket_by", bucket_by) not in builder.specs:
                 find_feature(self.schema, bucket_by)
             plan = replace(plan, bucket_by=bucket_by)
+        if applies := as_applies(apply):
+            definitions = self._find_transforms({one.name for one in applies})
+            specs = {name: spec_to_json(spec) for name, spec in builder.specs.items()}
+            plan = replace(
+                plan, features=specs, apply=[apply_to_json(a, definitions) for a in applies]
+            )
+            builder = AppliedBuilder(builder)
         prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes)
         return Stream(self._source, self._pinned(plan), builder, prefetch_bytes)
+
+    def _find_transforms(self, names: set[str]) -> Definitions | None:
+        """The server's transforms. Like the records, each stays as it was when first seen."""
+        if not names <= self._definitions.keys():
+            self._definitions |= {**self._source.transforms(), **self._definitions}
+        return self._definitions
 
     def _table(self) -> Table:
         return schema_table(self.schema, f"Dataset {self.name!r}: {counted(len(self), 'record')},")

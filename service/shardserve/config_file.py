@@ -47,6 +47,11 @@ def _anchor_paths(config: dict[str, Any], folder: Path) -> None:
         config["paths"] = [
             anchored_source(s) for s in ([paths] if isinstance(paths, str) else paths)
         ]
+    if isinstance(targets := config.get("transforms"), str | list):
+        config["transforms"] = [
+            anchored(target) if str(target).endswith(".py") else target
+            for target in ([targets] if isinstance(targets, str) else targets)
+        ]
     tables = config.get("datasets")
     for table in tables.values() if isinstance(tables, dict) else ():
         if isinstance(table, dict) and "path" in table:

@@ -128,6 +128,7 @@ class Settings(BaseSettings):
 
     paths: Annotated[list[str], NoDecode] = []
     datasets: dict[str, DatasetSettings] = {}
+    transforms: Annotated[list[str], NoDecode] = []
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     cache_dir: Path = Field(default_factory=lambda: user_cache_path("shardserve"))
@@ -163,7 +164,7 @@ class Settings(BaseSettings):
             raise ValueError("the same token is given twice, so its scope is unclear.")
         return self
 
-    @field_validator("paths", mode="before")
+    @field_validator("paths", "transforms", mode="before")
     @classmethod
     def _split_as_a_shell_does(cls, paths: Any) -> Any:
         return shlex.split(paths) if isinstance(paths, str) else paths

@@ -78,6 +78,8 @@ class Plan:
     bucket_by: str | None = None
     bucket_unit: str | None = None
     pack: Mapping[str, int] = field(default_factory=dict)
+    apply: Sequence[Mapping[str, Any]] = ()
+    """Each transform, as JSON."""
     decode: bool = True
     allow_damage: bool = False
 
@@ -127,6 +129,7 @@ class Plan:
             **_named(self, "shuffle", "seed", "epochs", "rank", "every", "steps"),
             **_named(self.schedule, "batch_size", "world_size", "last"),
             **_named(self.start, "epoch", "position", "window", "skip"),
+            **({"apply": self.apply} if self.apply else {}),
             **_named(self, *(n for n in optional if getattr(self, n) != getattr(unused, n))),
         }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..specs import Spec
+from .apply import Definitions
 from .plan import Plan, WireView
 from .schema import Schema
 from .wire import Frame
@@ -41,6 +42,8 @@ class Source(Protocol):
     """A provider of frames and counts for the datasets that it holds."""
 
     def frames(self, plan: Plan) -> Frames: ...
+
+    def transforms(self) -> Definitions: ...
 
     def count_records(self, view: WireView) -> int: ...
 

@@ -1,5 +1,6 @@
 """A stream's state: the small JSON that saves its order and its resume point."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,8 +16,8 @@ STATE_VERSION = 1
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
 
 _REQUIRED = {"version", "fingerprint", "shuffle", "seed", "epoch", "position"}
-_OPTIONAL = ("view", "block_size", "bucket_by", "pack", "raw_numbers")
-_PINNED = ("pins", "measured", "bucket_unit")
+_OPTIONAL = ("view", "block_size", "bucket_by", "pack", "raw_numbers", "apply")
+_PINNED = ("pins", "measured", "bucket_unit", "apply_versions")
 """Fields that older states lack, and so are compared only where a state has them."""
 
 
@@ -32,6 +33,8 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "raw_numbers": pins.raw_numbers(plan.view.document),
         "measured": _measured(plan),
         "bucket_unit": plan.bucket_unit,
+        "apply": views.abridged(", ".join(map(_applied, plan.apply))),
+        "apply_versions": ", ".join(repr(a["version"]) for a in plan.apply if "version" in a),
     }
     return {
         "version": STATE_VERSION,
@@ -53,7 +56,13 @@ def resumed_with(state: Mapping[str, Any], plan: Plan) -> tuple[Plan, dict[str, 
     named = ", ".join(sorted(plan.pack)) or plan.bucket_by
     if named and "measured" not in state and identity.get("measured") == named:
         del identity["measured"]
+    if plan.apply and "apply_versions" in state:  # An AsyncStream compares them once it has asked.
+        identity.setdefault("apply_versions", state["apply_versions"])
     return plan, identity
+
+
+def _applied(apply: Mapping[str, Any]) -> str:
+    return f"{apply['name']} {json.dumps(apply['options'], sort_keys=True)}".removesuffix(" {}")
 
 
 def _measured(plan: Plan) -> str:
@@ -90,8 +99,9 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
     differing = [n for n in differing if n in state or n not in _PINNED]
     if "measured" in state and "bucket_by" in state and "bucket_by" in identity:
         differing = [n for n in differing if n != "bucket_by"]  # That is only the output's name.
+    differing = [n for n in differing if n in identity or n != "apply_versions"]
     if differing:
-        of_data = {"fingerprint", "view", "pins", "raw_numbers"}
+        of_data = {"fingerprint", "view", "pins", "raw_numbers", "apply", "apply_versions"}
         what = "other data" if of_data & {*differing} else "another order"
         details = [f"its {n} is {state.get(n)!r}, not {identity.get(n)!r}" for n in differing]
         if "view" in differing and str(identity.get("view")).count("split(by=") > 1:

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from ..core import views
+from ..core.apply import Definitions
 from ..core.plan import Plan, WireView
 from ..core.schema import schema_from_json
 from ..core.source import CANNOT_JOIN, Description, Frames, Source, describe_place
-from ..errors import RequestError, ShardserveError, UnavailableError
+from ..errors import NotFoundError, RequestError, ShardserveError, UnavailableError
 from ..specs import spec_from_json
 from .endpoint import Endpoint
 from .negotiation import dataset_path, send_pinned
@@ -55,6 +56,12 @@ class RemoteSource:
 
     def frames(self, plan: Plan) -> Frames:
         return Reader(self.endpoints, plan, self._retry_seconds, self._takes_pins)
+
+    def transforms(self) -> Definitions:
+        try:
+            return {found["name"]: found for found in self._request("v1/transforms")["transforms"]}
+        except NotFoundError:
+            raise RequestError("This server is too old to apply transforms; upgrade it.") from None
 
     def count_records(self, view: WireView) -> int:
         if not self._takes_pins and views.splits_overlap(view.document):

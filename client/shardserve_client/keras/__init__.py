@@ -45,6 +45,8 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         """The epoch that the first pass of the latest `fit` stands for."""
         self._dataset, self._x, self._y = dataset, x, y
         self._asked = {"batch_size": batch_size, "features": used, **options}
+        if options.get("apply"):  # Only a batch tells which outputs the transforms give.
+            self._asked["features"] = options.get("features")
         self._options: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._stream: Stream | None = None
@@ -52,8 +54,9 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._given: set[int] = set()
         self._distribute()
         self._builder, self._used = builder_of(self._open()), used
-        for name in set(used) - set(self._builder.specs):
-            raise RequestError(unknown_name("feature", name, self._builder.specs))
+        known = self._seek(0) if options.get("apply") else self._builder.specs
+        for name in set(used) - set(known):
+            raise RequestError(unknown_name("feature", name, known))
 
     @property
     def workers(self) -> int:

@@ -36,6 +36,10 @@ Port = Annotated[int | None, Option(metavar="N", help="0 takes any free one [800
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster, or auto.")
 ]
+Transforms = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="A Python file or module of transforms. May be repeated."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -11,6 +11,7 @@ from typer import Option
 from shardserve import __version__, native
 from shardserve.catalog.catalog import Catalog, Entry
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.pipeline.transforms.pool import load_transforms
 from shardserve.settings import Settings, load_settings
 from shardserve_client.errors import DataError
 
@@ -59,6 +60,7 @@ def serve(
         Path | None, Option(metavar="FILE", help="A PEM certificate chain.")
     ] = None,
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+    transforms: options.Transforms = None,
 ) -> None:
     """Serve shards over HTTP. Each flag is also a SHARDSERVE_* variable and a config key."""
     run_server(load_settings(**locals()))
@@ -72,6 +74,7 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
     if settings.log_format == "json":
         console.say_through(logs.logger)
     with server.listen(settings) as listener:
+        load_transforms(settings.transforms)  # So that a bad file is the first thing said.
         catalog = Catalog(converted(settings))
         if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
             raise DataError(f"There are no records in {', '.join(settings.sources())}.")

@@ -10,6 +10,7 @@ from shardserve.execution.executor import executor
 from shardserve.execution.memory import BatchMemory, require_within_limit
 from shardserve_client import AsyncDataset, Dataset
 from shardserve_client.core import wire
+from shardserve_client.core.apply import Definitions
 from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.core.plan import Plan, WireView
 from shardserve_client.core.source import Description, Frames, Source
@@ -40,10 +41,15 @@ class _DecodingSource:
         self.inner = inner
 
     def frames(self, plan: Plan) -> Frames:
+        if plan.apply:  # Transforms run on the server, which must decode for them.
+            return self.inner.frames(plan)
         specs = {name: spec_from_json(spec) for name, spec in plan.features.items()}
         decoders = Decoders(specs, plan.layouts, plan.seed, plan.view.encode().decode())
         frames = self.inner.frames(replace(plan, decode=False))
         return _DecodedFrames(frames, decoders, plan.layouts) if decoders else frames
+
+    def transforms(self) -> Definitions:
+        return self.inner.transforms()
 
     def count_records(self, view: WireView) -> int:
         return self.inner.count_records(view)

@@ -169,6 +169,11 @@ class Job:
         meter.read_seconds += time.perf_counter() - began
         return pieces, count
 
+    @property
+    def output_specs(self) -> dict[str, Spec]:
+        """The specs that describe a batch's outputs."""
+        return self.specs
+
     def builder(self) -> BatchBuilder:
         """Makes batches of this job's frames, as the client would."""
         locators = [partial(_locate, snapshot) for snapshot in self.snapshots]

@@ -32,6 +32,18 @@ class ColumnLayout(Strict):
         return Layout(self.key, self.type, self.width, self.keep_steps, self.required)
 
 
+class Apply(Strict):
+    """One of the server's transforms, with its options."""
+
+    name: str
+    options: dict[str, Any] = Field({}, description="Its keyword arguments.")
+    on_error: Literal["error", "mask"] = "error"
+    version: int | str | None = Field(None, description="Refuse any other version.")
+
+
+Applies = Annotated[list[Apply], Field(max_length=64, fail_fast=True)]
+
+
 class Order(Strict):
     """The part of a plan that decides which records come when."""
 
@@ -77,6 +89,7 @@ class Plan(Order):
     bucket_unit: Unit | None = Field(
         None, description="What `bucket_by` counts in a bytes feature, whatever the schema."
     )
+    apply: Applies = Field([], description="Transforms to apply, in order.")
     compact: bool = Field(False, description="Allow narrowed integers and padded bytes.")
     decode: bool = Field(
         True, description="False leaves images and audio for the reader to decode."

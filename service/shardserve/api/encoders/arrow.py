@@ -38,7 +38,7 @@ class ArrowEncoder:
         self._schema: Any = None
 
     def batches(self, steps: Sequence[Step], previous: Cursor) -> tuple[list[Piece], int]:
-        batch = record_batch(self._shaper.batch(steps[0]), self._job.specs)
+        batch = record_batch(self._shaper.batch(steps[0]), self._job.output_specs)
         if previous == self._job.start:  # No other is built until this one has been.
             self._schema = batch.schema
             return [batch.schema.serialize().to_pybytes(), Unfinished(batch.serialize())], 1

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Order, Plan, View
+from shardserve.pipeline.transforms.job import make_job
 from shardserve.pipeline.views import Op, Where
 from shardserve.pipeline.views.resolve import resolve
 from shardserve_client.core import wire
@@ -86,7 +87,7 @@ async def stream_dataset(
 
 async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, plan_id: str) -> Response:
     request.app.state.streams.require_room()
-    work = partial(Job, catalog.snapshot, plan)
+    work = partial(make_job, catalog.snapshot, plan, request.app.state.transforms)
     job = await tasks.run(request, work, tasks.preferred_wait(request))
     encoder = choose_encoder(request.headers.get("Accept"), job, plan_id)
     return BatchResponse(job, encoder, request.app.state.streams)
