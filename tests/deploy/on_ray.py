@@ -193,6 +193,39 @@ def test_ray_data_reads_a_view_as_arrow_blocks(data):
         cluster.read_dataset(view, ["token"])
 
 
+TRANSFORMS = b"""
+import shardserve
+
+@shardserve.transform(version=1, varying=["tokens"])
+def extend(row, rng):
+    return {"id": row["id"], "tokens": [*row["tokens"], rng.integers(99)]}
+"""
+
+
+def test_applied_exports_are_those_of_one_process(data, tmp_path, capfd, monkeypatch):
+    file = write_file(tmp_path / "mine.py", TRANSFORMS)
+    arguments = ["export", data, "--transforms", file, "--apply", "extend", "--shuffle", "--out"]
+    shardserve_here(capfd, *arguments, tmp_path / "alone")
+    monkeypatch.setattr("shardserve.convert.export.exporting.ordered_map", refuse)
+    shardserve_here(capfd, *arguments, tmp_path / "spread", "--ray", ADDRESS)
+    assert len(shardserve.open(tmp_path / "spread")) == 8000
+    assert contents(tmp_path / "spread") == contents(tmp_path / "alone")
+
+
+def test_ray_serve_applies_transforms(data, tmp_path):
+    file = write_file(tmp_path / "mine.py", TRANSFORMS)
+    settings = {"paths": [str(data)], "token": TOKEN, "transforms": [str(file)]}
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": 8000})
+    serve.run(cluster.application(settings), route_prefix="/data")
+    served = ss.Client("http://127.0.0.1:8000/data", TOKEN).dataset("rows")
+    remote, local = (
+        next(dataset.batches(50, apply=ss.Apply("extend")))["tokens"].tolist()
+        for dataset in (served, shardserve.open(data, transforms=file))
+    )
+    serve.shutdown()
+    assert remote == local
+
+
 def test_ray_serve_refuses_settings_before_it_deploys(data):
     with pytest.raises(ss.RequestError, match="no_auth"):
         cluster.application({"paths": [str(data)]})

@@ -90,7 +90,7 @@ class Applied:
 
     def sidecar(self, splits: Sequence[str]) -> bytes:
         schema = self._snapshot.schema
-        names = {name: schema[name].class_names for name in sorted(self._labels)}
+        names = {name: schema[name].class_names or [] for name in sorted(self._labels)}
         return sidecar.serialize(self._encoder.specs(), names, splits)
 
     def _job(self, numbers: Array, rows: int) -> Job:

@@ -84,12 +84,12 @@ class Call:
                     return
             else:
                 outputs[row] = {n: _value(row, n, v) for n, v in _as_dict(row, output).items()}
-        names = dict.fromkeys(self.forms or next(iter(outputs.values()), {}))
+        names: Mapping[str, Any] = self.forms or next(iter(outputs.values()), dict[str, Any]())
         for row, output in outputs.items():
             _require_keys(row, output, names)
         result.columns = {
             name: self._stack(name, {row: output[name] for row, output in outputs.items()})
-            for name in names
+            for name in list(names)
         }
 
     def _run_batch(self, function: Callable[..., Any], result: Result) -> None:

@@ -74,7 +74,7 @@ def shape(job: Job, builder: BatchBuilder, step: Step) -> Shaped:
     token = memory_claim.set(lambda size: claim(_COPIES * size))
     try:
         with BatchMemory(rows):
-            packed = rows * _PACKED_ITEM_BYTES * sum(job.plan.pack.values())
+            packed = rows * _PACKED_ITEM_BYTES * sum(builder.pack.values())
             claim(_COPIES * (frame.nbytes + packed))
             batch = builder.build(frame)
     finally:

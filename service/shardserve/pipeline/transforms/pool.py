@@ -223,6 +223,7 @@ class Pool:
             return True
         executor.require_permit(Pool)
         worker.is_overdue, replied = True, Future[bool]()
+        executor.checkpoint()  # A task that is already released would not be woken.
         watch = threading.Thread(
             target=lambda: replied.set_result(worker.wait_for_reply(timeout)), daemon=True
         )
