@@ -294,7 +294,7 @@ class Executor:
                     self._dispatch()
 
         def enqueue() -> None:
-            if not future.done():
+            if not future.done() and task.is_wanted:
                 self._move(task, self._suspended)
             elif task._inbox:
                 self._move(task, self._needed)
