@@ -2,15 +2,19 @@
 
 import random
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import shardserve
+import shardserve_client as ss
 from shardserve.api.encoders.frames import FrameEncoder
 from shardserve.catalog.catalog import Catalog
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.plan import Plan
 from shardserve.settings import load_settings
-from support import example, write_shard
+from support import Server, example, write_shard
 
 
 def record(dice, number):
@@ -86,3 +90,23 @@ def test_python_runs_only_a_few_lines_for_each_batch(snapshot):
     finally:
         sys.settrace(before)
     assert len(lines) < 20 * 101
+
+
+@pytest.mark.parametrize("bad", [None, 70])
+def test_small_batches_of_images_are_those_of_one_step_at_a_time(tmp_path, bad):
+    records = [
+        {"id": n * 3, "point": [n / 2, 1.0], "x": random.Random(n).randbytes(48 - (n == bad))}
+        for n in range(101)
+    ]
+    path = write_shard(tmp_path / "data.tfrecord", records)
+    image = ss.Image(fit="random_crop", padding=1, flip=True, stored_shape=(4, 4, 3))
+    features = {"id": None, "point": None, "x": replace(image, on_error="mask")}
+    options = {"epochs": 3, "rank": 1, "world_size": 2, "last": "pad"}
+    with Server(path) as server:
+        served = ss.Client(server.url).dataset("data").batches(3, features, **options)
+        local = shardserve.open(path).batches(3, features, **options)
+        for ours, theirs in zip(served, local, strict=True):
+            assert all(np.array_equal(ours[name], theirs[name]) for name in features)
+            assert np.array_equal(ours.transforms["x"], theirs.transforms["x"])
+            assert (ours.state, ours.errors) == (theirs.state, theirs.errors)
+            assert np.array_equal(ours.indices, theirs.indices)

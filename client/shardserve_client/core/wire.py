@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -116,6 +116,30 @@ def encode_frame(frame: Frame) -> list[Piece]:
         crc = crc32c(piece, crc)
     length = _LENGTH.size + len(header) + size
     return [record_header(length), *filter(len, pieces), CHECKSUM.pack(mask(crc))]
+
+
+def encode_equal_frames(
+    tensors: Mapping[str, Array], repeated: Container[str], metadata: Sequence[bytes]
+) -> list[Piece]:
+    """A frame for each metadata: with an equal part of each tensor, or all of a `repeated` one."""
+    parts = {name: 1 if name in repeated else len(metadata) for name in tensors}
+    forms = [(n, t.dtype, (len(t) // parts[n], *t.shape[1:])) for n, t in tensors.items()]
+    order, entries, size = _lay_out(tuple(forms))
+    opening, closing = _OPENING.encode(), entries.encode()
+    datas = [(np.ascontiguousarray(tensors[name]).data.cast("B"), parts[name]) for name in order]
+    pieces: list[Piece] = []
+    for number, own in enumerate(metadata):
+        header = b"%b%b%b" % (opening, own, closing)
+        header += b" " * (-(len(header) + _LENGTH.size) % _ALIGNMENT)
+        header = _LENGTH.pack(len(header)) + header
+        pieces.append(record_header(len(header) + size) + header)
+        crc = crc32c(header)
+        for data, count in datas:
+            start = number % count * (share := len(data) // count)
+            pieces.append(part := data[start : start + share])
+            crc = crc32c(part, crc)
+        pieces.append(CHECKSUM.pack(mask(crc)))
+    return pieces
 
 
 @lru_cache(maxsize=32)

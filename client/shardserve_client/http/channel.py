@@ -17,6 +17,7 @@ from itertools import cycle
 
 from ..core import compressed, views, wire
 from ..core.plan import Plan, ResumePoint
+from ..core.schedule import MAX_EVERY
 from ..errors import MismatchError, ShardserveError, from_problem
 from ..stats import ReceivedFrame
 from .endpoint import BusyError, Endpoint, FrameBody
@@ -46,6 +47,7 @@ class Channel:
     def frames(self, plan: Plan) -> Iterator[ReceivedFrame]:
         """The plan's frames. Each change of setting asks anew, from the exact step."""
         tuner, done, last = self._tuner, 0, None
+        tuner.max_connections = min(tuner.max_connections, MAX_EVERY // plan.every)
         while done != plan.steps:
             start = ResumePoint.after(last, plan.every) if last else plan.start
             rest = replace(plan, start=start, steps=plan.steps and plan.steps - done)

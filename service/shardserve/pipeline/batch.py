@@ -1,6 +1,6 @@
 """A batch as the server holds it: its rows, and each output's columns."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -69,6 +69,11 @@ class BatchColumns:
         )
         tensors = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
         return wire.Frame(metadata, tensors)
+
+    def to_equal_frames(self, metadata: Sequence[bytes]) -> list[wire.Piece]:
+        """The rows, dealt evenly into encoded frames. All must have one size, and no fault."""
+        notes = {wire.tensor_names(name, 1)[0] for name in self.decoded}
+        return wire.encode_equal_frames(self.to_frame().tensors, notes, metadata)
 
 
 def plain_tensor_names(outputs: Mapping[str, Sized]) -> tuple[bytes, ...]:

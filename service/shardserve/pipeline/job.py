@@ -1,7 +1,8 @@
 """The job: a plan bound to its data. Each batch is a pure function of the two and a step."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, islice, pairwise, takewhile
 from typing import Any
@@ -24,8 +25,8 @@ from shardserve_client.core.rows import fit_specs, rows_of
 from shardserve_client.core.schedule import MAX_EVERY, Cursor, Schedule, Step
 from shardserve_client.core.schema import find_feature
 from shardserve_client.core.views import joint_fingerprint
-from shardserve_client.errors import RequestError
-from shardserve_client.specs import Spec, bind, choose_specs, spec_from_json
+from shardserve_client.errors import RequestError, ShardserveError
+from shardserve_client.specs import Image, Spec, bind, choose_specs, spec_from_json
 
 from .batch import BatchColumns, Rows, plain_tensor_names
 from .bucketing import Bucketer
@@ -38,6 +39,7 @@ from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
 from .views.tables import Table
 
+_DECODED_TOGETHER_BYTES = 8 << 20
 _MAX_PACKED = 1 << 20
 _MAX_COUNTED = 1 << 34
 
@@ -75,8 +77,12 @@ class Job:
         self._decoders = decoders if plan.decode else None
         self._leaves_decoding = bool(decoders) and not plan.decode
 
-        is_plain = not (decoders or plan.view.mix or plan.pack or plan.bucket_by is not None)
-        self._frame_names = plain_tensor_names(layouts) if is_plain else None
+        is_plain = not (plan.view.mix or plan.pack or plan.bucket_by is not None)
+        self._frame_names = plain_tensor_names(layouts) if is_plain and not decoders else None
+        self._decoded_together = 0
+        if is_plain and self._decoders and _has_equal_rows(self.specs, layouts):
+            room = min(_DECODED_TOGETHER_BYTES, executor.settings.stream_memory // 16)
+            self._decoded_together = room // (plan.batch_size * max(decoders.row_bytes, 1))
         self._bucketer = self._packer = None
         if plan.bucket_by is not None:
             named = layouts.get(plan.bucket_by)
@@ -121,8 +127,10 @@ class Job:
 
     def build(self, step: Step) -> BatchColumns:
         """Choose the rows, fetch and read their records, and decode them."""
+        return self._build(self._choose_rows(step))
+
+    def _build(self, rows: Rows) -> BatchColumns:
         began, decoders = time.perf_counter(), self._decoders
-        rows = self._choose_rows(step)
         with BatchMemory(count := len(rows.cursors)):
             if decoders:
                 require_within_limit(count * decoders.row_bytes, count)
@@ -144,21 +152,25 @@ class Job:
     def read_frames(
         self, steps: Sequence[Step], describe: Callable[[int], tuple[bytes, ...]]
     ) -> tuple[list[wire.Piece], int]:
-        """The frames of the first steps, from one native call; of none if they need `build`.
+        """The frames of the first steps, built together; of none if each needs its own `build`.
 
-        That takes whole batches of one epoch of one dataset, with nothing to do after reading.
-        `describe` gives the metadata of so many frames.
+        That takes whole batches of one epoch of one dataset. `describe` gives the metadata of so
+        many frames.
         """
         plan, read, epoch = self.plan, self._read, steps[0].start.epoch
-        if self._frame_names is None or not isinstance(read, ColumnReader):
+        if not isinstance(read, ColumnReader):
             return [], 0
+        most = read.most_frames(plan.batch_size)
+        most = most if self._frame_names else min(most, self._decoded_together)
         began, last = time.perf_counter(), self._schedule.records - self._schedule.stride
-        cursors = (step.start for step in steps[: read.most_frames(plan.batch_size)])
+        cursors = (step.start for step in steps[:most])
         starts = [at for _, at in takewhile(lambda c: c[0] == epoch and c[1] <= last, cursors)]
-        if not starts:
+        if len(starts) < (1 if self._frame_names else 2):
             return [], 0
         first = plan.rank * plan.batch_size
         positions = np.add.outer(starts, np.arange(first, first + plan.batch_size))
+        if not self._frame_names:
+            return self._decode_frames(steps[0], positions, describe)
         for row in () if self._prefetcher.is_idle else positions:
             self._prefetcher.fetch(np.stack([np.full_like(row, epoch), row], 1))
         records = self._view.records(positions.ravel(), epoch, self._shuffle)
@@ -178,6 +190,19 @@ class Job:
         """Makes batches of this job's frames, as the client would."""
         locators = [partial(_locate, snapshot) for snapshot in self.snapshots]
         return choose_builder(self.specs, self.schema, self.plan.pack or None, *locators)
+
+    def _decode_frames(
+        self, first: Step, positions: Numbers, describe: Callable[[int], tuple[bytes, ...]]
+    ) -> tuple[list[wire.Piece], int]:
+        """Build small batches of images as one, which spreads Python's cost, and cut it up."""
+        cursors = np.empty((positions.size, 2), np.int64)
+        cursors[:, 0], cursors[:, 1] = first.start.epoch, positions.ravel()
+        with contextlib.suppress(ShardserveError):
+            batch = self._build(Rows(first, cursors, len(cursors)))
+            if not any(decoded.faults for decoded in batch.decoded.values()):
+                return batch.to_equal_frames(describe(len(positions))), len(positions)
+        self._decoded_together = 0  # A fault belongs to one batch, and must come in its turn.
+        return [], 0
 
     def _check_rows(self, layouts: Sequence[Layout]) -> None:
         if not (rows := self._rows):
@@ -254,6 +279,17 @@ class Job:
             batch.datasets = np.searchsorted(starts, batch.indices, "right") - 1
             batch.indices, batch.sources = batch.indices - starts[batch.datasets], sources
         return batch
+
+
+def _has_equal_rows(specs: Mapping[str, Spec], layouts: Mapping[str, Sequence[Layout]]) -> bool:
+    """Whether every output is numbers of a fixed width, or one image of a fixed size."""
+    for name, spec in specs.items():
+        layout, *others = layouts[name]
+        is_image = isinstance(spec, Image) and spec._frame_shape and layout.width == 1
+        is_numbers = layout.type != "bytes" and not spec._decoder
+        if others or layout.is_ragged or not (is_numbers or (is_image and layout.type == "bytes")):
+            return False
+    return True
 
 
 def _find(data: Snapshot | Lookup, plan: Plan, name: str, fingerprint: str | None) -> Snapshot:
