@@ -156,11 +156,52 @@ def test_a_stage_changes_nothing(robot):
     check(staged.statistics("steps/action"), EPISODES[:10])
 
 
-def test_windows_and_chunks_are_refused(robot):
-    for rows in (robot.windows({"steps/action": (0, 4)}), robot.chunks("steps/action", 6)):
-        for view in (rows, ss.mix([(rows, 1), (rows.take(5), 1)])):
-            with pytest.raises(ss.RequestError, match="ask the dataset that they were made from"):
-                view.statistics("steps/action")
+def test_windows_count_each_step_once(robot):
+    ranges = {"steps/action": (0, 4), "steps/clock": (-2, 1), "steps/zipped": (-1, 2)}
+    windows = robot.windows(ranges, edges="zeros")
+    check(windows.rename({"steps/action": "action"}).statistics("action"), EPISODES)
+    check(windows.statistics("steps/clock"), CLOCKS)
+    check(windows.statistics("steps/zipped"), CLOCKS)
+    check(windows.statistics("id"), [np.repeat(np.arange(90), [*map(len, EPISODES)])])
+    check(windows[5:99].statistics("steps/action"), [np.concatenate(EPISODES)[5:99]])
+    inner = robot.windows(ranges, stride=2, edges="drop")
+    check(inner.statistics("steps/action"), [steps[2:-3:2] for steps in EPISODES])
+    with pytest.raises(ss.DataError, match=r"record 80\b.*whole items of shape"):
+        robot[80:].windows(ranges).statistics("steps/action", 2)
+
+
+def test_a_range_without_the_own_step_counts_its_nearest(robot, client):
+    later, earlier = robot.windows({"steps/action": (2, 5)}), {"steps": (-3, 0)}
+    check(later.statistics("steps/action"), [steps[2:] for steps in EPISODES])
+    assert not later[-1:].statistics("steps/action").count.any()
+    found = client.dataset("lists").windows(earlier).statistics("steps")
+    check(found, [steps[:-1] for steps in EPISODES])
+
+
+def test_windows_of_large_records_and_of_uneven_steps(dataset_of):
+    long = np.random.default_rng(2).normal(size=(3000, 3)).astype("f4")
+    windows = dataset_of([{"t": np.arange(3000), "x": long.ravel()}]).windows(
+        {"t": (0, 1), "x": (-2, 3)}
+    )
+    check(windows.statistics("x", 3), [long])
+    uneven = dataset_of([example({}, {"x": [[1], [2, 3, 4], [5, 6]]})]).windows({"x": (-1, 2)})
+    check(ss.mix([(uneven, 1), (uneven[:], 1)])[:6].statistics("x", ()), [np.arange(1, 7)] * 2)
+
+
+def test_a_mix_of_windows_is_weighed_by_steps(robot):
+    few, many = (part.windows({"steps/action": (-1, 3)}) for part in (robot[:10], robot[10:]))
+    mixed = ss.mix([(few, 3 * len(few)), (many, len(many))])
+    found, repeated = mixed.statistics("steps/action"), EPISODES[:10] * 3 + EPISODES[10:]
+    assert found.count.tolist() == [len(few) + len(many)] * 3
+    found.count[:] = sum(map(len, repeated))
+    check(found, repeated, QS)
+
+
+def test_chunks_are_refused(robot):
+    chunks = robot.chunks("steps/action", 6)
+    for view in (chunks, ss.mix([(chunks, 1), (chunks.take(5), 1)])):
+        with pytest.raises(ss.RequestError, match="ask the dataset that they were made from"):
+            view.statistics("steps/action")
 
 
 def test_what_is_not_a_finite_number_is_left_out(dataset_of):

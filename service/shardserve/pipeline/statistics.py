@@ -13,8 +13,9 @@ from shardserve.catalog.snapshot import Snapshot
 from shardserve.decode import Decoders
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import claim
-from shardserve_client.core.columns import Array, offsets_of
+from shardserve_client.core.columns import Array, Column, Layout, offsets_of
 from shardserve_client.core.ragged import Ragged
+from shardserve_client.core.rows import Span, rows_of
 from shardserve_client.core.statistics import item_shape, stored_spec
 from shardserve_client.errors import DataError, RequestError, RowError
 from shardserve_client.specs import Output, Spec, bind, choose_specs, spec_from_json
@@ -25,7 +26,8 @@ from .scan import Scan
 from .shuffle import Shuffle
 from .summary import MAX_PLACES, Summary
 from .views.mix import Epochs, Mixture
-from .views.ops import Chunks, Windows
+from .views.ops import Chunks
+from .views.ranges import cut, loosened, to_column, to_rows
 from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
 
@@ -50,7 +52,7 @@ class StatisticsRequest(Strict):
 
 def compute_statistics(request: StatisticsRequest, lookup: Lookup) -> bytes:
     """`VectorStatistics` as JSON. Equal requests share one pass over the view."""
-    _require_records(request.view)
+    _refuse_chunks(request.view)
     view, name = resolve(request.view, partial(_undamaged, lookup)), request.feature
     schema, given = view.table.schema, request.spec and spec_from_json(request.spec)
     chosen = choose_specs({name: given} if given else [name], schema, view.table.preset)[name]
@@ -73,14 +75,15 @@ def compute_statistics(request: StatisticsRequest, lookup: Lookup) -> bytes:
     return bytes(_results.get((view.key, name, repr(spec), shape), compute))
 
 
-def _require_records(view: View) -> None:
-    """Windows and chunks repeat values and add some, which would skew the result."""
-    if kind := next((op.op for op in view.ops if isinstance(op, Windows | Chunks)), None):
+def _refuse_chunks(view: View) -> None:
+    """Chunks repeat values and add separators, which would skew the result."""
+    if any(isinstance(op, Chunks) for op in view.ops):
         raise RequestError(
-            f"Statistics are of records, not of {kind}: ask the dataset that they were made from."
+            "Statistics are of records or windows, not of chunks: ask the dataset that they were "
+            "made from."
         )
     for source in view.mix.sources if view.mix else ():
-        _require_records(source.view)
+        _refuse_chunks(source.view)
 
 
 def _undamaged(lookup: Lookup, name: str, fingerprint: str | None) -> Snapshot:
@@ -101,13 +104,17 @@ def _sources(view: Epochs, share: Fraction) -> Iterator[tuple[Epochs, Fraction]]
 
 
 class _ItemReader:
-    """A reader of one feature's numbers, as `[items, places]`."""
+    """A reader of one feature's numbers, as `[items, places]`. A window gives one step."""
 
     def __init__(self, view: Epochs, name: str, spec: Spec, shape: tuple[int, ...]) -> None:
         self._view, self._name, self._spec, self._shape = view, name, spec, shape
         self._binding = binding = bind(name, spec, view.table.schema)
-        self._read = view.table.reader(binding.layouts)
         self._decoders = Decoders({name: spec}, {name: binding.layouts}, 0, view.key)
+        rows = rows_of(view.table.schema)
+        spans = rows.spans if rows else {}
+        self._spans = [spans.get(str(layout.key)) for layout in binding.layouts]
+        pairs = zip(binding.layouts, self._spans, strict=True)
+        self._read = view.table.reader([loosened(one) if span else one for one, span in pairs])
 
     def scan(self) -> Iterator[Array]:
         view, is_compressed = self._view, getattr(self._spec, "compression", None)
@@ -116,7 +123,14 @@ class _ItemReader:
 
     def _items(self, records: Numbers) -> Array:
         memory_claim.set(claim)  # Each chunk has a context of its own.
-        columns = self._read(records)
+        if span := self._spans[0]:
+            _, _, own, lengths = self._view.table.origins(records)
+            assert own is not None and lengths is not None
+            steps = own + _counted_offset(span)
+            records = records[(steps >= 0) & (steps < lengths)]
+            if not len(records):
+                return np.empty((0, math.prod(self._shape)))
+        columns = list(map(_one_step, self._read(records), self._binding.layouts, self._spans))
         if self._decoders:
             cursors = np.zeros((len(records), 2), np.int64)
             decoded = self._decoders.decode({self._name: columns}, cursors)
@@ -124,11 +138,26 @@ class _ItemReader:
         try:
             return _as_items(self._binding.build(columns), self._shape)
         except RowError as error:
-            snapshots, record = self._view.table.snapshots, int(records[error.row])
+            table = self._view.table
+            snapshots, record = table.snapshots, int(table.origins(records).records[error.row])
             starts = offsets_of(np.array([snapshot.records for snapshot in snapshots]))
             owner = int(np.searchsorted(starts, record, "right")) - 1
             place = snapshots[owner].reader.place(record - int(starts[owner]))
             raise DataError(f"{place}: {self._name!r} {error.problem}.", "bad_feature") from None
+
+
+def _counted_offset(span: Span) -> int:
+    """The offset of the step that stands for a window: its own, or the nearest in its range."""
+    return min(max(0, span.start), span.stop - 1)
+
+
+def _one_step(column: Column, layout: Layout, span: Span | None) -> Column:
+    """Windows overlap and repeat their edges, so counting all their steps would skew the result."""
+    if span is None:
+        return column
+    rows, size = to_rows(column, layout), span.step_size or 1
+    first = np.full(len(rows), (_counted_offset(span) - span.start) * size)
+    return to_column(cut(rows, first, first + size), layout)
 
 
 def _as_items(output: Output, shape: tuple[int, ...]) -> Array:
