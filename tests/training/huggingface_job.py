@@ -192,6 +192,25 @@ def losses(job):
         yield name, lambda: job.train(name, **changes, **once)
 
 
+def pipelines(job):
+    """Rows that the server has cut or computed."""
+    once, chunks = {"num_train_epochs": 1}, job.data.chunks("input_ids", 16, separator=2)
+    applied = {"options": {"apply": ss.Apply("with_labels")}}
+    yield "applied", lambda: job.train("p", llama(), given=applied, **once)
+    yield "applied scored", lambda: scored(job.trainer("p", llama(), given=applied), job.data)
+    given = {"train_dataset": chunks, "features": TEXT}
+    yield "chunks", lambda: job.train("p", llama(), given=given, **once)
+    if WORLD == 1:
+        batches = chunks.batches(1, ["input_ids"], seed=42)
+        rows = [b["input_ids"][b.segment_ids["input_ids"] > 0].tolist() for b in batches]
+        original = {
+            "train_dataset": [dict.fromkeys(TEXT, row) for row in rows],
+            "data_collator": hf.DataCollatorForTokenClassification(tokenizer()),
+        }
+        settings = {"kind": hf.Trainer, "given": original, "train_sampling_strategy": "sequential"}
+        yield "chunks original", lambda: job.train("p", llama(), **settings, **once)
+
+
 def resuming(job):
     saving = {"save_strategy": "steps", "save_steps": 1}
     if WORLD == 1:
@@ -332,7 +351,7 @@ def main(url, folder):
         store, rank = f"file://{folder}/store", int(os.environ["RANK"])
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=WORLD)
     job, results = Job(url, folder), {}
-    for scenarios in (losses, resuming, evaluating, *[alone] * (WORLD == 1)):
+    for scenarios in (losses, pipelines, resuming, evaluating, *[alone] * (WORLD == 1)):
         for name, run in scenarios(job):
             try:
                 results[name] = run()

@@ -20,6 +20,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 RECORDS = 101
 FIRST_TOKEN = 3
 """A record's first token is its number plus this."""
+TRANSFORMS = """
+import shardserve
+
+@shardserve.transform(varying=["labels"])
+def with_labels(row, rng):
+    return {"input_ids": row["input_ids"], "labels": row["input_ids"], "note": row["note"]}
+"""
 
 
 def record(i):
@@ -62,7 +69,8 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("huggingface")
     shard = write_shard(folder / "text.tfrecord", [record(i) for i in range(RECORDS)])
     world = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    with Server(f"text={shard}") as server:
+    (transforms := folder / "labelling.py").write_text(TRANSFORMS)
+    with Server(f"text={shard}", "--transforms", transforms) as server:
         pair = launch(server.url, folder, [{**world, "RANK": n, "LOCAL_RANK": n} for n in "01"])
         return pair, launch(server.url, folder, [{}])[0]
 
@@ -96,6 +104,14 @@ def assert_same_training(run, expected):
         values = [[entry[key] for entry in each["log"]] for each in (run, expected)]
         np.testing.assert_allclose(*values, rtol=1e-3)
     np.testing.assert_allclose(run["weights"], expected["weights"], atol=1e-4)
+
+
+def test_chunks_and_transforms_train_as_the_same_rows_would(pair, alone):
+    expected = alone["causal original scored"]["metrics"]["eval_loss"]
+    for results in (alone, *pair):
+        assert_same_training(results["chunks"], alone["chunks original"])
+        assert_same_training(results["applied"], alone["causal original"])
+        assert results["applied scored"]["metrics"]["eval_loss"] == pytest.approx(expected, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["plain", "accumulating", "callbacks"])
@@ -257,7 +273,7 @@ def test_other_datasets_are_left_to_the_original_trainer(alone):
         ("unused", "The model takes none of the features note"),
         ("text", "Without a data_collator, Trainer needs arrays of numbers"),
         ("wrapped", "not a TorchDataset"),
-        ("pack", "with pack they vary"),
+        ("pack", "with pack they vary. To fill rows with tokens, train on ds.chunks("),
         ("rank", "decide 'rank'"),
         ("split_batches", "split_batches is not supported"),
         ("masked predict", "predict cannot mask a record"),

@@ -138,7 +138,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if name == "pack":
                 raise RequestError(
                     "Trainer needs as many steps in each epoch, and with pack they vary. "
-                    "ds.chunks(...) fills rows too."
+                    'To fill rows with tokens, train on ds.chunks("input_ids", length, separator).'
                 )
         super().__init__(model, args, data_collator, *arguments, **keywords)
         self._features, self._options = features, dict(options or {})
