@@ -119,3 +119,15 @@ def test_an_uncounted_mix_checks_its_stages_once_it_is_counted(training_server, 
 def test_bad_stages(local, stages, message):
     with pytest.raises(ss.RequestError, match=message):
         ss.mix([(local[0], 1), (local[1].take(0), 0)], stages=stages)
+
+
+def test_a_state_with_stages_has_a_version_that_older_clients_refuse(local):
+    sources = [(local[0].take(9), 1), (local[0].skip(9), 1)]
+    plain, staged = (ss.mix(sources, **more).batches(4) for more in ({}, {"stages": {8: [0, 1]}}))
+    states = [next(stream).state for stream in (plain, staged)]
+    assert [state["version"] for state in states] == [1, 2]
+    plain.load_state_dict(states[1])
+    staged.load_state_dict(states[0])
+    assert [plain.state_dict(), staged.state_dict()] == states
+    with pytest.raises(ss.MismatchError, match="its version is 3"):
+        staged.load_state_dict({**states[1], "version": 3})

@@ -12,11 +12,13 @@ from .arguments import whole_number
 from .plan import Plan, ResumePoint
 from .stages import stages_reached
 
-STATE_VERSION = 1
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
 
 _REQUIRED = {"version", "fingerprint", "shuffle", "seed", "epoch", "position"}
 _OPTIONAL = ("view", "block_size", "bucket_by", "pack", "raw_numbers", "apply")
+_VERSIONS = (1, 2)
+_SINCE_VERSION_2 = ("stages", "apply")
+"""Fields that a client of version 1 would ignore, and so go on with other rows."""
 _PINNED = ("pins", "measured", "bucket_unit", "apply_versions")
 """Fields that older states lack, and so are compared only where a state has them."""
 
@@ -37,7 +39,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "apply_versions": ", ".join(repr(a["version"]) for a in plan.apply if "version" in a),
     }
     return {
-        "version": STATE_VERSION,
+        "version": 2 if any(optional[name] for name in _SINCE_VERSION_2) else 1,
         "fingerprint": views.fingerprint(plan.view.document),
         "shuffle": plan.shuffle,
         "seed": plan.seed,
@@ -96,6 +98,7 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
     identity = identity_of(plan)
     names = dict.fromkeys([*identity, *_OPTIONAL, *_PINNED])
     differing = [n for n in names if state.get(n) != identity.get(n) and n != "stages"]
+    differing = [n for n in differing if n != "version" or state[n] not in _VERSIONS]
     differing = [n for n in differing if n in state or n not in _PINNED]
     if "measured" in state and "bucket_by" in state and "bucket_by" in identity:
         differing = [n for n in differing if n != "bucket_by"]  # That is only the output's name.
