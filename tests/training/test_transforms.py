@@ -255,6 +255,25 @@ def test_a_row_that_raises_can_be_masked(ds):
         next(never)
 
 
+def test_a_masked_row_has_no_valid_steps_and_no_segments(tmp_path):
+    (file := tmp_path / "fails.py").write_text(
+        "import shardserve\n"
+        "@shardserve.transform\n"
+        "def fails(row, rng):\n"
+        "    assert row['t'][0] != 2\n"
+        "    return row\n"
+    )
+    with shardserve.Writer(tmp_path / "d") as writer:
+        writer.write({"t": list(range(6))})
+    ds = shardserve.open(tmp_path / "d", transforms=file)
+    options = {"shuffle": False, "apply": ss.Apply("fails", on_error="mask")}
+    batch = next(ds.windows({"t": (0, 2)}, 2).batches(3, **options))
+    assert batch.valid["t"].tolist() == [[True, True], [False, False], [True, True]]
+    batch = next(ds.chunks("t", 2).batches(3, **options))
+    assert batch.segment_ids["t"].tolist() == [[1, 1], [0, 0], [1, 1]]
+    assert batch.state["version"] == 2
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -75,7 +75,9 @@ class Chain:
                 profile.forms = result.forms
             failures += [failure for failure in named if batch.mask[failure.row]]
             skipped[[failure.row for failure in named]] = True
-            batch.mask = batch.mask & ~skipped
+            batch.mask = mask = batch.mask & ~skipped
+            batch.valid = {name: own & mask[:, None] for name, own in batch.valid.items()}
+            batch.segment_ids = {n: own * mask[:, None] for n, own in batch.segment_ids.items()}
             batch, fills = _with_outputs(batch, fills, result)
         return batch, failures
 
