@@ -294,6 +294,7 @@ class Dataset:
 
     def _cut(self, op: Mapping[str, Any]) -> Self:
         self._require_undamaged()
+        op = rows.with_raw_items(op, self.schema, self._description.preset)
         schema, preset = rows.cut_features(self.schema, self._description.preset, rows.kind_of(op))
         description = replace(self._description, schema=schema, preset=preset)
         return self._derive(views.extend(self._view, op), _description=description)

@@ -12,6 +12,7 @@ def small_pieces(monkeypatch):
     """Has records of a few hundred bytes read in pieces, and so beside ones that are read whole."""
     monkeypatch.setattr(item_index, "LARGE_RECORD_BYTES", 300)
     monkeypatch.setattr("shardserve.pipeline.views.pieces.PIECE_VALUES", 5)
+    monkeypatch.setattr("shardserve.pipeline.views.pieces.PIECE_BYTES", 7)
 
 
 def read_elastically(view, rows_of, before, after, steps, **options):

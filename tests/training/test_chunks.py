@@ -211,3 +211,18 @@ def test_bad_input(dataset_of, misuse, message):
     ds = dataset_of([{"id": 0, "ids": [1, 2], "weights": [0.5, 0.5], "text": b"a"}])
     with pytest.raises(ss.ShardserveError, match=message):
         misuse(ds)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_tokens_that_writer_stores_as_raw_bytes(tmp_path, small_pieces, dtype):  # noqa: F811
+    docs = [[n * at % 251 for at in range(n)] for n in (3, 400, 0, 1, 20)]
+    with shardserve.Writer(tmp_path / "d") as writer:
+        for ids in docs:
+            writer.write({"ids": np.array(ids, dtype), "wide": np.zeros(len(ids))})
+    with Server(tmp_path / "d") as server, ss.Client(server.url) as client:
+        for ds in (shardserve.open(tmp_path / "d"), client.dataset("d")):
+            chunks = ds.chunks("ids", 16, 255, 1)
+            assert read(chunks) == model(docs, range(5), 16, 255, 1)
+            assert next(chunks.batches(2, ["ids"]))["ids"].dtype == dtype
+            with pytest.raises(ss.RequestError, match="'wide' is float64"):
+                ds.chunks("wide", 16)

@@ -245,7 +245,7 @@ def test_only_a_windows_own_steps_are_read_and_they_are_verified(tmp_path, monke
         return next(view.batches(8, shuffle=False))["frame"][:, 0].tolist()
 
     assert frames_of(open_windows()) == frames
-    stored = {file: file.read_bytes() for file in tmp_path.glob("cache/*/*/*-v2")}
+    stored = {file: file.read_bytes() for file in tmp_path.glob("cache/*/*/*-v3")}
     assert len(stored) == 2
     for damage in (lambda data: data[:-9], lambda data: data[:200] + b"\xff" + data[201:]):
         for file, data in stored.items():
@@ -264,6 +264,81 @@ def test_only_a_windows_own_steps_are_read_and_they_are_verified(tmp_path, monke
     assert frames_of(windows.take(7)) == frames[:7]
     with pytest.raises(ss.DataError, match=r"record 0.*changed"):
         frames_of(windows)
+
+
+def written(folder, episodes):
+    with shardserve.Writer(folder) as writer:
+        for one in episodes:
+            writer.write(one)
+    return shardserve.open(folder)
+
+
+@pytest.mark.parametrize("lengths", [(7, 40, 1, 0, 2), (6, 6)])
+@pytest.mark.parametrize("first", ["f32", "f64", "pixels", "flag"])
+def test_an_array_stored_as_one_value_is_cut_along_its_first_axis(
+    tmp_path,
+    small_pieces,  # noqa: F811
+    lengths,
+    first,
+):
+    rng = np.random.default_rng(0)
+    episodes = [
+        {
+            "f32": rng.random((n, 3), "f4"),
+            "f64": rng.random((n, 2)),
+            "pixels": rng.integers(0, 3, (n, 2, 2, 3), "u1"),
+            "flag": rng.integers(0, 2, n, "u1"),
+        }
+        for n in lengths
+    ]
+    ds = written(tmp_path / "d", episodes)
+    windows = ds.windows(dict.fromkeys([first, *episodes[0]], (-1, 2)))
+    assert len(windows) == sum(lengths)
+    (batch,) = windows.batches(99)
+    for name in episodes[0]:
+        places = zip(batch.indices, batch.steps[:, None] + np.arange(-1, 2), strict=True)
+        expected = np.stack([episodes[e][name].take(at, 0, mode="clip") for e, at in places])
+        np.testing.assert_array_equal(batch[name], expected, strict=True)
+    mixed = ss.mix([(windows.rename({"f64": "x"}), 1)])
+    for shape in ((-1, 2), (-1,), (2,)):
+        (own,) = mixed.batches(99, {"x": ss.Raw("float64", shape)}, shuffle=False)
+        assert own["x"][:, 1].tolist() == [step for e in episodes for step in e["f64"].tolist()]
+    steps = np.concatenate([one["f64"] for one in episodes])
+    np.testing.assert_allclose(windows.statistics("f64").mean, steps.mean(0))
+
+
+def test_only_a_windows_own_part_of_a_raw_array_is_read_and_it_is_verified(tmp_path):
+    frames = np.arange(1, 9, dtype="u1").repeat(8192).reshape(8, -1)
+    windows = written(tmp_path / "d", [{"frame": frames}]).windows({"frame": (0, 1)})
+    (path,) = (tmp_path / "d").glob("*.tfrecord*")
+    with path.open("r+b") as file:
+        file.seek(-4000, 2)
+        file.write(b"\0")
+    assert (next(windows.take(7).batches(8, shuffle=False))["frame"][:, 0] == frames[:7]).all()
+    with pytest.raises(ss.DataError, match=r"record 0.*changed"):
+        next(windows.batches(8))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (None, "give it a Raw spec"),
+        ({"spec": "Tensor"}, "serialized Tensor must be decoded whole.*Writer"),
+        ({"compression": "zlib"}, "compressed value must be decoded whole.*Writer"),
+        ({"shape": [2, -1]}, "a step's size open"),
+        ({"shape": [-1, 2], "transpose": [1, 0]}, "not the first axis"),
+        ({"shape": [-1, 3]}, "record 0.*8 bytes, which are not whole items of 3"),
+    ],
+)
+def test_one_value_that_cannot_be_cut_is_refused(tmp_path, spec, message):
+    path = write_shard(tmp_path / "d.tfrecord", [{"t": [0, 1], "x": bytes(8)}])
+    if spec:
+        specs = {"x": spec if "spec" in spec else {"spec": "Raw", "stored_dtype": "uint8", **spec}}
+        sidecar = {"version": 1, "specs": specs, "class_names": {}}
+        (tmp_path / "shardserve.json").write_text(json.dumps(sidecar))
+    for names in ("x", "tx"):
+        with pytest.raises(ss.ShardserveError, match=message):
+            shardserve.open(path).windows(dict.fromkeys(names, (0, 1)))
 
 
 def test_unusual_encodings_are_read_whole(dataset_of, small_pieces):  # noqa: F811

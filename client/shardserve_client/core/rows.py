@@ -6,18 +6,19 @@ each come from one record. Client and server must agree on all that is here.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..errors import RequestError
-from ..specs import Fixed, Padded, Spec, VarLen
+from ..specs import Fixed, Padded, Raw, Spec, VarLen
 from ..specs.base import as_tuple
 from ..specs.numbers import Numeric
 from .arguments import MAX_INT64, one_of, whole_number
 from .packing import MAX_ROW_LENGTH
+from .raw_items import as_items, declared_items, item_spec
 from .schema import Feature, Schema, find_feature
 from .views import text
 
@@ -47,6 +48,8 @@ class RowKind:
     name: Literal["windows", "chunks"]
     spans: Mapping[str, Span]
     has_zeros: bool = False
+    raw: Mapping[str, str] = field(default_factory=dict)
+    """The type of an item of each feature that is stored as one raw array."""
 
     def __str__(self) -> str:
         if self.name == "chunks" and self.spans:
@@ -126,11 +129,22 @@ def _separator(value: Any) -> float:
     return whole_number("separator", value, -MAX_INT64)
 
 
+def with_raw_items(
+    op: Mapping[str, Any], schema: Schema, preset: Mapping[str, Spec]
+) -> Mapping[str, Any]:
+    """The op, with the raw items that the dataset's specs declare unless it has its own."""
+    if op.get("raw") is not None:
+        return op
+    raw = declared_items(op["op"], op["features"], schema, preset)
+    return {**op, "raw": raw} if raw else op
+
+
 def kind_of(op: Mapping[str, Any]) -> RowKind:
+    raw = {name: item for name, item in (op.get("raw") or {}).items() if name in op["features"]}
     if op["op"] == "chunks":
-        return RowKind("chunks", dict.fromkeys(op["features"], Span(0, op["length"])))
+        return RowKind("chunks", dict.fromkeys(op["features"], Span(0, op["length"])), raw=raw)
     spans = {name: Span(*ends) for name, ends in op["features"].items()}
-    return RowKind("windows", spans, op["edges"] == "zeros")
+    return RowKind("windows", spans, op["edges"] == "zeros", raw)
 
 
 def cut_features(
@@ -142,6 +156,8 @@ def cut_features(
     features = dict(schema)
     for name in rows.spans:
         feature = find_feature(schema, name)
+        if name in rows.raw:
+            feature = as_items(rows.name, feature, rows.raw[name])
         if rows.name == "chunks":
             _require_tokens(feature)
         if not feature.feature_list:  # So that specs take any number of values.
@@ -168,6 +184,8 @@ def fit_specs(specs: Mapping[str, Spec], schema: Schema) -> dict[str, Spec]:
             continue
         if isinstance(spec, Padded) and rows.name == "chunks":  # Its fill pads the last row.
             fitted[name] = replace(spec, length=None)
+        elif isinstance(spec, Raw) and (spec.key or name) in rows.raw:
+            fitted[name] = item_spec(spec, schema[spec.key or name])
         elif isinstance(spec, Fixed | Padded):
             fitted[name] = as_var_len(spec, schema[spec.key or name])
     return fitted
@@ -175,7 +193,7 @@ def fit_specs(specs: Mapping[str, Spec], schema: Schema) -> dict[str, Spec]:
 
 def as_var_len(spec: Fixed | Padded, feature: Feature) -> VarLen:
     """The spec that gives the same items, in any number."""
-    options = {field.name: getattr(spec, field.name) for field in fields(Numeric)}
+    options = {option.name: getattr(spec, option.name) for option in fields(Numeric)}
     options["default"] = None
     if isinstance(spec, Padded):
         nested = False if feature.feature_list else None
@@ -189,8 +207,12 @@ def as_var_len(spec: Fixed | Padded, feature: Feature) -> VarLen:
 def renamed_rows(schema: Schema, renamed: Schema, names: Mapping[str, str | None]) -> Schema:
     if not (rows := rows_of(schema)):
         return renamed
-    spans = ((names.get(name, name), span) for name, span in rows.spans.items())
-    return RowSchema(renamed, replace(rows, spans={n: s for n, s in spans if n is not None}))
+
+    def rename(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        pairs = ((names.get(name, name), value) for name, value in by_name.items())
+        return {name: value for name, value in pairs if name is not None}
+
+    return RowSchema(renamed, replace(rows, spans=rename(rows.spans), raw=rename(rows.raw)))
 
 
 def merged_rows(schemas: Sequence[Schema], merged: Schema) -> Schema:
@@ -215,4 +237,5 @@ def merged_rows(schemas: Sequence[Schema], merged: Schema) -> Schema:
                 f"a row has {own[0]} of {name!r} in source 0, but {own[other]} in source {other}"
             )
             merged._conflicts.setdefault(name, fault)
-    return RowSchema(merged, replace(known[0], spans=spans))
+    raw = {name: item for kind in known for name, item in kind.raw.items()}
+    return RowSchema(merged, replace(known[0], spans=spans, raw=raw))

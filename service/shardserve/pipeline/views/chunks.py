@@ -9,11 +9,9 @@ import numpy as np
 from shardserve.execution.memory import claim
 from shardserve_client.core.columns import Array, offsets_of
 from shardserve_client.core.ragged import Ragged
-from shardserve_client.core.rows import kind_of
-from shardserve_client.core.schema import find_feature
 from shardserve_client.errors import RequestError, RowError
 
-from .ops import Chunks, key_of
+from .ops import Chunks
 from .rows import RowTable, Spots
 from .selection import Everything, Numbers, Selection, Sliced
 from .subset import Subset
@@ -29,12 +27,10 @@ class ChunkTable(RowTable):
     def __init__(self, subset: Subset, op: Chunks) -> None:
         self._length, self._stride = op.length, op.length - op.overlap
         self._separators = dict(zip(op.features, op.separators or (), strict=False))
+        super().__init__(subset, op)
         for name, separator in self._separators.items():
-            if find_feature(subset.table.schema, name).type != "float32" and (
-                separator % 1 or abs(separator) >= 2**63
-            ):
+            if self.schema[name].type != "float32" and (separator % 1 or abs(separator) >= 2**63):
                 raise RequestError(f"{name!r} holds integers, so {separator} cannot separate it.")
-        super().__init__(subset, key_of(subset.key, op.key), kind_of(vars(op)))
         total = int(self._extents.starts[-1])
         self.records = (total and max(1, -((op.overlap - total) // self._stride))) * op.length
         if self.records > _MAX_VALUES:

@@ -16,7 +16,6 @@ import numpy as np
 from crc32c import crc32c
 
 from shardserve.catalog.indexer import Shard
-from shardserve.catalog.schema import StoredKey
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.memo import Memo
 from shardserve.formats.example import VALUE_TYPES
@@ -24,14 +23,14 @@ from shardserve.formats.framing import ENTRY_DTYPE, HEADER_SIZE
 from shardserve.settings import memory_limit
 from shardserve.storage.cache import digest
 from shardserve_client.core.arguments import MAX_INT64
-from shardserve_client.core.columns import Array, Layout, offsets_of
+from shardserve_client.core.columns import Array, Layout, offsets_of, packed_bytes
 
 from ..scan import Scan
 from .pieces import Piece, locate
 from .selection import Numbers, groups
 from .tables import StoredTable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LARGE_RECORD_BYTES = 32 << 10
 
 TYPES = (None, *VALUE_TYPES)
@@ -40,6 +39,9 @@ TYPES = (None, *VALUE_TYPES)
 _FIRST = Piece._fields.index("first")
 _ABSENT = (1 << 32) - 1
 """The number of a key that no record has."""
+
+_Key = tuple[bytes, bool, bool]
+"""A stored name, whether it is a feature list's, and whether its bytes count as its values."""
 
 _loaded: Memo[Any] = Memo(memory_limit() // 4)
 
@@ -90,7 +92,7 @@ class _ShardPieces:
             arrays[n] for n in ("entries", "pieces", "places")
         )
 
-    def find(self, shard: Shard, wanted: Wanted, keys: Sequence[StoredKey | None]) -> Found:
+    def find(self, shard: Shard, wanted: Wanted, keys: Sequence[_Key | None]) -> Found:
         described = [
             (self._keys.get(_key_name(*key), _ABSENT), key[1]) if key else (-1, 0) for key in keys
         ]
@@ -123,19 +125,22 @@ class ItemIndex:
         self._in_memory: WeakValueDictionary[int, _ShardPieces] = WeakValueDictionary()
         self._starts = offsets_of(np.array([s.summary.records for s in snapshot.shards], np.int64))
 
-    def find(self, wanted: Wanted, names: Sequence[str]) -> Iterator[Found]:
-        keys = [self.snapshot.keys.get(name) for name in names]
+    def find(
+        self, wanted: Wanted, names: Sequence[str], are_raw: Sequence[bool]
+    ) -> Iterator[Found]:
+        stored = zip(map(self.snapshot.keys.get, names), are_raw, strict=True)
+        keys = [(*key, is_raw) if key else None for key, is_raw in stored]
         for which, rows in groups(self._starts, wanted.records):
             own = wanted.take(rows, self._starts[which])
             yield self._pieces(which).find(self.snapshot.shards[which], own, keys)
 
-    def lengths(self, records: Numbers, name: str) -> Numbers:
-        """The values of a feature in each record; of a feature list, its steps."""
+    def lengths(self, records: Numbers, name: str, is_raw: bool) -> Numbers:
+        """The values of a feature in each record; of a feature list, its steps; or bytes."""
         lengths = np.empty(len(records), np.int64)
-        key = digest(_key_name(*self.snapshot.keys.get(name, (b"", False))).encode())
+        key = digest(_key_name(*self.snapshot.keys.get(name, (b"", False)), is_raw).encode())
         for which, rows, numbers in self._by_shard(records):
             path = self._path(which, f"{key}.lengths")
-            load = partial(self._stored, path, partial(self._measure, which, name))
+            load = partial(self._stored, path, partial(self._measure, which, name, is_raw))
             lengths[rows] = _loaded.get(path, partial(_only, load))[numbers]
         return lengths
 
@@ -183,9 +188,9 @@ class ItemIndex:
         large = first + self._large_records(which)
         for chunk in self._scan.map(read, len(large), large.take) if len(large) else ():
             for record, features in (pair for pair in chunk if pair[1] is not None):
-                for key, is_list, type, length, own in features:
+                for key, is_list, type, length, own, is_raw in features:
                     number = len(records) << 32 | keys.setdefault(
-                        _key_name(key, is_list), len(keys)
+                        _key_name(key, is_list, is_raw), len(keys)
                     )
                     entries.append((number, TYPES.index(type), length, total, total + len(own)))
                     pieces.append(np.array(own, np.uint32).reshape(-1, len(Piece._fields)))
@@ -212,17 +217,20 @@ class ItemIndex:
         entries = np.fromfile(shard.slot.index, ENTRY_DTYPE, shard.summary.records)
         return np.flatnonzero(entries["length"] >= LARGE_RECORD_BYTES)
 
-    def _measure(self, which: int, name: str) -> dict[str, Array]:
+    def _measure(self, which: int, name: str, is_raw: bool) -> dict[str, Array]:
         first, stop = self._starts[which : which + 2].tolist()
         lengths, feature = np.full(stop - first, -1, np.int32), self.snapshot.schema[name]
         large = self._pieces(which).records[:-1]
         zeros = np.zeros_like(large)
-        for found in self.find(Wanted(large, first + large, zeros, zeros, zeros), [name]):
+        for found in self.find(Wanted(large, first + large, zeros, zeros, zeros), [name], [is_raw]):
             lengths[found.numbers] = np.where(found.types < 0, -1, found.lengths)
         read = self.snapshot.columns([Layout(name, feature.type or "int64", None, True, False)])
 
         def measure(records: Numbers) -> Any:
             (column,) = read(records)
+            if is_raw:
+                assert column.counts is not None
+                return np.diff(offsets_of(packed_bytes(column)[1])[offsets_of(column.counts)])
             return column.counts if column.steps is None else column.steps
 
         if len(rest := np.flatnonzero(lengths < 0)):
@@ -256,5 +264,5 @@ def _only(load: Callable[[], dict[str, Array]]) -> Array:
 
 
 @lru_cache(1024)
-def _key_name(key: bytes, is_list: bool) -> str:
-    return f"{'list' if is_list else 'plain'} {key.hex()}"
+def _key_name(key: bytes, is_list: bool, is_raw: bool) -> str:
+    return f"{'list' if is_list else 'raw' if is_raw else 'plain'} {key.hex()}"

@@ -26,6 +26,7 @@ IndexList = Annotated[list[Integer], Field(fail_fast=True)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Offset = Annotated[int, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)]
 Separator = Integer | Annotated[float, Field(allow_inf_nan=False)]
+RawItem = Annotated[str, Field(pattern=r"^(V[1-9][0-9]{0,8}|\|[biu]1|[<>][iuf][248]|[<>]c(8|16))$")]
 Unit = Literal["bytes", "strings", "steps"]
 
 MAX_ENTRIES = 1 << 16
@@ -172,6 +173,9 @@ class Windows(_Op):
         le=MAX_INT64,
         description="Values a step in the first feature, whatever its spec.",
     )
+    raw: dict[str, RawItem] | None = Field(
+        None, description="For features stored as one raw array, a step's size: V16 is 16 bytes."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -190,6 +194,9 @@ class Chunks(_Op):
         None, description="For each feature, the value that follows each record."
     )
     overlap: int = Field(0, ge=0, description="Values of a row that the next one repeats.")
+    raw: dict[str, RawItem] | None = Field(
+        None, description="For features stored as one raw array, their NumPy type, such as <u2."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

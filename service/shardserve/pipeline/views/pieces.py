@@ -1,7 +1,8 @@
 """Pieces: the byte ranges of a record that hold a feature's values, each with its checksum.
 
 A piece is one bytes value, or a run of packed numbers. So a feature's pieces, joined, can be
-decoded without the rest of the record.
+decoded without the rest of the record. A feature's only bytes value may be a raw array, so it is
+also listed a second time, in runs of bytes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from shardserve_client.core.schema import ValueType
 
 PIECE_VALUES = 1024
 """The most numbers in a piece of a plain feature."""
+PIECE_BYTES = 4096
+"""The most in a piece of a raw array."""
 
 _BYTES, _FLOATS = 1, 2
 _MAX_VARINT_BYTES = 10
@@ -42,6 +45,8 @@ class Located(NamedTuple):
     length: int
     """Its values; for a feature list, its steps."""
     pieces: list[Piece]
+    is_raw: bool = False
+    """Whether the bytes of its one value count as its values."""
 
 
 class _Irregular(Exception):
@@ -60,7 +65,20 @@ def locate(record: bytes) -> list[Located] | None:
                 found.append(_locate_feature(data, record[key_start:key_stop], part == 2, *value))
     except (_Irregular, IndexError, ValueError):
         return None
-    return found if len({located[:2] for located in found}) == len(found) else None
+    if len({located[:2] for located in found}) < len(found):
+        return None
+    single = (one for one in found if (one.type, one.length, one.is_list) == ("bytes", 1, False))
+    return [*found, *(_as_raw(data, one) for one in single)]
+
+
+def _as_raw(data: memoryview, located: Located) -> Located:
+    (whole,), pieces = located.pieces, list[Piece]()
+    for first in range(0, whole.size, PIECE_BYTES):
+        if not len(pieces) % 1024:
+            executor.checkpoint()
+        at, size = whole.offset + first, min(PIECE_BYTES, whole.size - first)
+        pieces.append(Piece(at, size, crc32c(data[at : at + size]), first, size))
+    return located._replace(length=whole.size, pieces=pieces, is_raw=True)
 
 
 def decode(pieces: Array, type: ValueType) -> Array:

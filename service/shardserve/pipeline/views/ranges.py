@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
@@ -17,6 +17,7 @@ from shardserve_client.core.columns import (
     Layout,
     object_array,
     offsets_of,
+    packed_bytes,
     stored_values,
 )
 from shardserve_client.core.ragged import Ragged
@@ -29,6 +30,8 @@ from .tables import Table
 
 _DECODING_BYTES = {"bytes": 1, "float32": 3, "int64": 48}
 """The most memory that a stored byte takes while it is decoded."""
+_RAW_BYTES = 3
+"""The same for a raw array, which is joined, masked and cut."""
 _PIECE_BYTES = 512
 """What Python's objects take for each piece."""
 
@@ -36,11 +39,12 @@ _PIECE_BYTES = 512
 class Ranges:
     """The item indexes of a table of stored records.
 
-    Ranges come as Ragged rows of values, or for a feature list, of steps of values.
+    Ranges come as Ragged rows of values, or for a feature list, of steps of values. Those of the
+    features in `raw`, which have one bytes value each, are ranges of its bytes.
     """
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, raw: Container[str | None]) -> None:
+        self._table, self._raw = table, raw
         self._starts = offsets_of(np.array([snapshot.records for snapshot in table.snapshots]))
         self._indexes = [ItemIndex(snapshot) for snapshot in table.snapshots]
 
@@ -48,7 +52,7 @@ class Ranges:
         lengths, names = np.empty(len(records), np.int64), self._table.stored_names(name)
         for which, rows in groups(self._starts, records):
             own = records[rows] - self._starts[which]
-            lengths[rows] = self._indexes[which].lengths(own, names[which])
+            lengths[rows] = self._indexes[which].lengths(own, names[which], name in self._raw)
         return lengths
 
     def have_pieces(self, records: Numbers) -> Array:
@@ -95,6 +99,8 @@ class Ranges:
         for number, own in enumerate(np.split(kept, totals.sum(axis=1).cumsum()[:-1])):
             layout = layouts[number]
             items = decode(values[own], layout.type)
+            if layout.key in self._raw:
+                items = np.frombuffer(bytearray().join(items), np.uint8)
             items = _narrowed(items) if compact and layout.type == "int64" else items
             assemble = _steps if self._table.schema[str(layout.key)].feature_list else _values
             pieces = _Pieces(offsets_of(totals[number]), firsts[own], counts[own])
@@ -106,11 +112,13 @@ class Ranges:
     ) -> tuple[list[Found], Array, Array]:
         """What the indexes say, each piece's bytes, and whether those match its checksum."""
         names = list(zip(*(self._table.stored_names(str(one.key)) for one in layouts), strict=True))
-        growth = np.array([_DECODING_BYTES[layout.type] for layout in layouts])[wanted.features]
+        are_raw = [layout.key in self._raw for layout in layouts]
+        growth = np.where(are_raw, _RAW_BYTES, [_DECODING_BYTES[one.type] for one in layouts])
+        growth = growth[wanted.features]
         found, results = [], []
         for which, rows in groups(self._starts, wanted.records):
             index = self._indexes[which]
-            own = list(index.find(wanted.take(rows, self._starts[which]), names[which]))
+            own = list(index.find(wanted.take(rows, self._starts[which]), names[which], are_raw))
             claim(sum(int(growth[one.numbers].repeat(one.counts) @ one.pieces[1]) for one in own))
             found += own
             results += _read_fetching(own, index.snapshot.reader)
@@ -210,6 +218,26 @@ def to_rows(column: Column, layout: Layout) -> Ragged:
     values = stored_values(column, "bytes") if layout.type == "bytes" else column.values
     rows = Ragged(values, offsets_of(column.counts))
     return rows if column.steps is None else Ragged(rows, offsets_of(column.steps))
+
+
+def to_bytes(column: Column) -> Ragged:
+    """The bytes of each row's values, end to end."""
+    assert column.counts is not None
+    data, sizes = packed_bytes(column)
+    return Ragged(data, offsets_of(sizes)[offsets_of(column.counts)])
+
+
+def raw_items(rows: Ragged, item: np.dtype[Any], layout: Layout, compact: bool) -> Ragged:
+    """Rows of bytes as rows of items, of the layout's type."""
+    assert isinstance(rows.values, np.ndarray)
+    data = np.ascontiguousarray(rows.values)
+    claim(data.nbytes + _DECODING_BYTES["int64"] * (len(data) // item.itemsize))
+    if layout.type == "bytes":
+        items = data.view(f"V{item.itemsize}").astype(object)
+    else:
+        items = (data != 0 if item.kind == "b" else data.view(item)).astype(layout.type)
+        items = _narrowed(items) if compact and layout.type == "int64" else items
+    return Ragged(items, rows.offsets // item.itemsize)
 
 
 def to_column(rows: Ragged, layout: Layout) -> Column:

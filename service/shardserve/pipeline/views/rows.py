@@ -11,13 +11,14 @@ from shardserve.execution.memo import Memo
 from shardserve.settings import memory_limit
 from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.core.ragged import Ragged
-from shardserve_client.core.rows import RowKind, cut_features
+from shardserve_client.core.rows import cut_features, kind_of, with_raw_items
 from shardserve_client.core.schema import find_feature
 from shardserve_client.errors import DataError, RequestError, RowError
 
 from .joined import interleave
+from .ops import Chunks, Windows, key_of
 from .overlap import MAX_SCAN
-from .ranges import Ranges, cut, loosened, to_column, to_rows
+from .ranges import Ranges, cut, loosened, raw_items, to_bytes, to_column, to_rows
 from .selection import Numbers, Selection
 from .subset import Subset
 from .tables import Origins, Read, Table
@@ -63,8 +64,11 @@ _extents: Memo[Extents] = Memo(memory_limit() // 8)
 class RowTable(Table):
     """A table of parts of records. Each has a range of the named features, and all of the rest."""
 
-    def __init__(self, subset: Subset, key: str, rows: RowKind) -> None:
+    def __init__(self, subset: Subset, op: Windows | Chunks, step_size: int = 1) -> None:
         self._table = table = subset.table
+        rows = kind_of(with_raw_items(vars(op), table.schema, table.preset))
+        key = key_of(subset.key, op.key, step_size, rows.raw)
+        self._raw = {name: np.dtype(item) for name, item in rows.raw.items()}
         self.key, self.snapshots, self.classes = key, table.snapshots, table.classes
         schema, self.preset = cut_features(table.schema, table.preset, rows)
         if subset.count > max(table.records, MAX_SCAN):
@@ -74,7 +78,7 @@ class RowTable(Table):
             )
         self._selection = (subset.listed() if subset.is_mixed else subset).selection
         self.schema = schema
-        self._names, self._ranges = list(rows.spans), Ranges(table)
+        self._names, self._ranges = list(rows.spans), Ranges(table, self._raw)
         self._extents = _extents.get(key, self._measure)
         sizes = self._extents.step_sizes
         spans = {
@@ -109,7 +113,7 @@ class RowTable(Table):
         return origins._replace(steps=spots.steps, record_steps=spots.lengths)
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
-        loose = [loosened(layout) if layout.key in self._names else layout for layout in layouts]
+        loose = list(map(self._as_stored, layouts))
         read_whole = self._table.reader(loose, compact)
         takes_pieces = bool(layouts) and all(layout.key is not None for layout in layouts)
 
@@ -117,20 +121,24 @@ class RowTable(Table):
             is_done = self._extents.have_pieces[spots.positions] & takes_pieces
             if len(rows := np.flatnonzero(is_done)):
                 ranges = [self._needed(layout, spots.take(rows)) for layout in layouts]
-                is_done[rows], stored = self._ranges.read(records[rows], layouts, ranges, compact)
+                is_done[rows], stored = self._ranges.read(records[rows], loose, ranges, compact)
                 if len(rows := np.flatnonzero(is_done)):
                     own = spots.take(rows)
                     yield (
                         rows,
-                        [self._column(*two, own) for two in zip(layouts, stored, strict=True)],
+                        [
+                            self._column(*two, own, compact)
+                            for two in zip(layouts, stored, strict=True)
+                        ],
                     )
             if len(rows := np.flatnonzero(~is_done)):
                 own, columns = spots.take(rows), read_whole(records[rows])
                 for number, layout in enumerate(layouts):
                     if layout.key in self._names:
-                        whole = to_rows(columns[number], layout)
+                        column, is_raw = columns[number], layout.key in self._raw
+                        whole = to_bytes(column) if is_raw else to_rows(column, layout)
                         columns[number] = self._column(
-                            layout, cut(whole, *self._needed(layout, own)), own
+                            layout, cut(whole, *self._needed(layout, own)), own, compact
                         )
                 yield rows, columns
 
@@ -140,12 +148,24 @@ class RowTable(Table):
 
         return read
 
+    def _as_stored(self, layout: Layout) -> Layout:
+        if layout.key not in self._raw:
+            return loosened(layout) if layout.key in self._names else layout
+        if layout.type != (own := self.schema[layout.key].type):
+            raise RequestError(f"These rows have {layout.key!r} as {own}, not as {layout.type}.")
+        return loosened(replace(layout, type="bytes"))
+
     def _needed(self, layout: Layout, spots: Spots) -> tuple[Numbers, Numbers]:
+        if layout.key in self._raw:
+            (starts, stops), size = self._range(layout.key, spots), self._raw[layout.key].itemsize
+            return starts * size, stops * size
         if layout.key in self._names:
             return self._range(layout.key, spots)
         return np.zeros_like(spots.steps), np.full_like(spots.steps, _WHOLE)
 
-    def _column(self, layout: Layout, stored: Ragged, spots: Spots) -> Column:
+    def _column(self, layout: Layout, stored: Ragged, spots: Spots, compact: bool) -> Column:
+        if layout.key in self._raw:
+            stored = raw_items(stored, self._raw[layout.key], layout, compact)
         try:
             is_named = layout.key in self._names
             return to_column(
@@ -167,7 +187,7 @@ class RowTable(Table):
         for start in range(0, count, _MEASURED_AT_ONCE):
             part = slice(start, min(start + _MEASURED_AT_ONCE, count))
             records = self._selection.records(np.arange(part.start, part.stop))
-            lengths = np.stack([self._ranges.lengths(records, name) for name in self._names])
+            lengths = np.stack([self._lengths(records, name) for name in self._names])
             found.lengths[part], found.starts[1:][part] = self._count(
                 records, lengths, found.step_sizes
             )
@@ -176,6 +196,17 @@ class RowTable(Table):
         executor.reserve(-size)
         return found
 
+    def _lengths(self, records: Numbers, name: str) -> Numbers:
+        lengths = self._ranges.lengths(records, name)
+        if name not in self._raw:
+            return lengths
+        size = self._raw[name].itemsize
+        for at in np.flatnonzero(lengths % size)[:1]:
+            problem = f"has {lengths[at]:,} bytes, which are not whole items of {size:,} bytes"
+            raise self._misfit(records[at], f"{name!r} {problem}")
+        return lengths // size
+
     def _amount(self, name: str, length: int) -> str:
         unit = "step" if find_feature(self.schema, name).feature_list else "value"
+        unit = "item" if name in self._raw else unit
         return f"{name!r} has {length:,} {unit}{'s' * int(length != 1)}"

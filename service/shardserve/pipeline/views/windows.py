@@ -4,10 +4,10 @@ import numpy as np
 
 from shardserve.execution.memory import claim
 from shardserve_client.core.ragged import Ragged
-from shardserve_client.core.rows import declared_step_size, kind_of
+from shardserve_client.core.rows import declared_step_size
 from shardserve_client.core.schema import find_feature
 
-from .ops import Windows, key_of
+from .ops import Windows
 from .rows import RowTable, Spots
 from .selection import Everything, Numbers, Selection
 from .subset import Subset
@@ -30,7 +30,7 @@ class WindowTable(RowTable):
             starts, stops = zip(*op.features.values(), strict=True)
             self._first = -(min(0, *starts) // op.stride) * op.stride
             self._margin = max(1, *stops) - 1
-        super().__init__(subset, key_of(subset.key, op.key, self._step_size), kind_of(vars(op)))
+        super().__init__(subset, op, self._step_size)
         self.records = int(self._extents.starts[-1])
 
     def selection(self) -> Selection:
