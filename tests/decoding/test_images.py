@@ -344,3 +344,25 @@ def test_garbled_images_are_only_ever_masked(dataset_of):
 def test_bad_options(options):
     with pytest.raises(ss.RequestError):
         ss.Image(**options)
+
+
+def test_palette_indices(dataset_of):
+    labels = np.array([[0, 1], [15, 255]], np.uint8)
+    mask = Image.fromarray(labels)
+    mask.putpalette(np.random.default_rng(0).bytes(768))
+    mask.save(file := io.BytesIO(), "PNG")
+    record = {"mask": file.getvalue(), "grey": encode(labels[..., None]), "jpeg": JPEG}
+    ds = dataset_of([record])
+    features = {
+        "colours": ss.Image(4, 1, "nearest", key="mask"),
+        "mask": ss.Image(4, palette="indices"),
+        "grey": ss.Image(4, palette="indices"),
+        "followed": ss.Mask("colours", key="mask", palette="indices"),
+    }
+    expected = labels.repeat(2, 0).repeat(2, 1)[None, ..., None].tolist()
+    for batch in ds.batches(1, features, epochs=3):  # The later ones come from the cache.
+        assert [name for name in features if batch[name].tolist() != expected] == ["colours"]
+    with pytest.raises(ss.DataError, match="no palette indices"):
+        next(ds.batches(1, {"jpeg": features["mask"]}))
+    with pytest.raises(ss.RequestError, match="nearest pixel"):
+        ss.Image(4, interpolation="area", palette="indices")

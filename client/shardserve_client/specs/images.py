@@ -174,12 +174,26 @@ class Image(Pixels):
     layout: ChannelLayout = "HWC"
     _: KW_ONLY
     ragged: bool = False
+    palette: Literal["indices"] | None = None
 
     _decoder = "image"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("ragged", self.ragged, False, True)
+        if one_of("palette", self.palette, None, "indices"):
+            self._keep_indices()
+
+    def _keep_indices(self) -> None:
+        """Indices are labels: there is one to a pixel, and a blend of two would be a third."""
+        if self.stored_shape or np.dtype(self.stored_dtype).kind == "f":
+            raise RequestError("Raw pixels and float32 images have no palette.")
+        if self.channels == 4 or self.antialias or self.interpolation in ("bicubic", "area"):
+            raise RequestError(
+                "palette='indices' gives one channel and takes the nearest pixel, so leave out "
+                "channels, interpolation and antialias."
+            )
+        self._set(channels=1, interpolation="nearest")
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         feature = find_feature(schema, key)

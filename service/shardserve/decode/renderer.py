@@ -18,7 +18,7 @@ from shardserve.execution.parallel import for_each
 from shardserve.formats.images import check_size, decode_image
 from shardserve_client.core.columns import Array
 from shardserve_client.specs.decoded import BadValueError
-from shardserve_client.specs.images import MAX_PIXELS, Fit, Interpolation, Pixels
+from shardserve_client.specs.images import MAX_PIXELS, Fit, Image, Interpolation, Pixels
 from shardserve_client.specs.raw import Shape, resolve
 
 from .augment import IDENTITY, NO_DRAWS, Draws, Transform, choose_geometry, draws_prefix
@@ -66,7 +66,7 @@ class Renderer:
         self.dtype = np.dtype("f4" if value_type == "float32" else stored.newbyteorder("="))
         self.blank = np.zeros(spec._shape_of(0, 0), self.dtype)
         self._stored_dtype = np.dtype(value_type) if self._is_listed else stored
-        self._decoding = (spec.channels, stored.name, spec.exif)
+        self._decoding = (spec.channels, stored.name, spec.exif, _gives_indices(spec))
         resizing = (spec.size, spec.interpolation, spec.antialias, spec.fit, spec.short_side)
         # With augmentation the cache holds the whole image, and otherwise the finished one.
         self._cached_form = repr((self._decoding, self._is_random or (resizing, spec.layout)))
@@ -217,8 +217,12 @@ def _recipe(spec: Pixels, seed: int) -> tuple[Any, ...] | None:
         spec.layout == "CHW",
         raw_size,
         is_planar,
-        spec.channels != 4 and not spec.exif,
+        spec.channels != 4 and not spec.exif and not _gives_indices(spec),
     )
+
+
+def _gives_indices(spec: Pixels) -> bool:
+    return isinstance(spec, Image) and spec.palette == "indices"
 
 
 def _effort(requests: Requests) -> int:

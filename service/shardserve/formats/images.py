@@ -21,7 +21,9 @@ _ORIENTATION = 0x0112
 _FAILURES = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
 
-def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Array:
+def decode_image(
+    data: memoryview, channels: int, dtype: str, exif: bool, indices: bool = False
+) -> Array:
     """`[H, W, channels]`. A float32 image is a PNG whose four channels are the float's bytes."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_image(data, 4, "uint8", exif)).view("<f4")
@@ -30,7 +32,9 @@ def decode_image(data: memoryview, channels: int, dtype: str, exif: bool) -> Arr
         if kind == "PNG":
             check_size(*png.declared_size(data))
             data = memoryview(png.verified(data))
-        if kind == "JPEG":
+        if indices:
+            pixels = _decode_indices(data, kind, dtype)
+        elif kind == "JPEG":
             pixels = _decode_jpeg(data, channels)
         else:
             pixels = _decode_with_pillow(data, kind, channels, wide=dtype == "uint16")
@@ -121,6 +125,16 @@ def _decode_with_pillow(data: memoryview, kind: str, channels: int, wide: bool) 
     if kind == "GIF" and has_alpha:  # TensorFlow draws on black.
         pixels = pixels * (pixels[..., 3:] > 0)
     return _with_channels(pixels, channels)
+
+
+def _decode_indices(data: memoryview, kind: str, dtype: str) -> Array:
+    """Each pixel's place in the palette. A grey image holds its labels as its levels."""
+    file = _open(data, kind)
+    if file.mode == "I;16" and dtype != "uint16":
+        raise BadValueError("has 16-bit labels; give stored_dtype='uint16'")
+    if file.mode not in ("P", "1", "L", "I;16"):
+        raise BadValueError(f"is a {kind} image of {file.mode} pixels, with no palette indices")
+    return np.asarray(file).astype(dtype)[..., None]
 
 
 def _sixteen_bits(data: memoryview, image: ImageFile) -> Array:
