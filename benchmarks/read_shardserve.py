@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ WORKLOADS: dict[str, tuple[int, dict[str, ss.Spec]]] = {
     "video": (8, {**LABELLED, "video_frames": ss.Video(112)}),
 }
 DECODED = ("jpeg", "jpeg_train", "video")
-"""Their first epoch fills the decode cache, so it is timed apart from later ones."""
+"""Their first epoch decodes, and their second fills the decode cache, so each is timed apart."""
 WARM_UP_SECONDS = 1.5
 
 Reading = dict[str, float]
@@ -65,15 +66,18 @@ def timed(server: ProcessTree, read: Callable[[], int]) -> Reading:
 
 
 def read_workload(url: str, server: ProcessTree, name: str, seconds: float) -> dict[str, Reading]:
-    """A first epoch is timed whole, from its request to its last batch."""
+    """A first or second epoch is timed whole, from its request to its last batch."""
     readings = {}
     with ss.Client(url) as client:
         dataset = client.dataset(dataset_of(name))
+
+        def read_epoch(epoch: int) -> int:
+            return sum(len(batch["id"]) for batch in dataset.batches(*WORKLOADS[name], epoch=epoch))
+
         if name in DECODED:
-            readings["first"] = timed(
-                server, lambda: sum(len(batch["id"]) for batch in dataset.batches(*WORKLOADS[name]))
-            )
-        with dataset.batches(*WORKLOADS[name], epoch=1, epochs=None) as stream:
+            readings["first"] = timed(server, partial(read_epoch, 0))
+            readings["second"] = timed(server, partial(read_epoch, 1))
+        with dataset.batches(*WORKLOADS[name], epoch=2, epochs=None) as stream:
             warm_up(stream)
             readings["later"] = timed(server, lambda: read_for(stream, seconds))
     return readings
@@ -94,7 +98,7 @@ def time_shardserve(name: str, options: Options, checkout: Path | None = None) -
 def epochs_of(name: str) -> dict[str, str]:
     """A workload's rows in a table: the label of each, by its key in `time_shardserve`."""
     if name in DECODED:
-        return {"first": f"{name}, first epoch", "later": f"{name}, later"}
+        return {epoch: f"{name}, {epoch}" for epoch in ("first", "second", "later")}
     return {"later": name}
 
 

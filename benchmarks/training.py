@@ -91,7 +91,7 @@ def busy_round(dataset: ss.Dataset, name: str, seconds: float) -> dict[str, floa
 def beside_busy_thread(name: str, options: Options) -> list[str]:
     with serving(options.folder(name)) as server, ss.Client(server.url) as client:
         dataset = client.dataset(dataset_of(name))
-        for _ in dataset.batches(*WORKLOADS[name]):  # Fills the decode cache.
+        for _ in dataset.batches(*WORKLOADS[name], epochs=2):  # Fills the decode cache.
             pass
         rounds = options.repeat(f"{name}, busy", lambda: busy_round(dataset, name, options.seconds))
     shares = (share(rounds, who, f"{who}_alone") for who in ("client", "thread"))
