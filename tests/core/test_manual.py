@@ -25,6 +25,13 @@ from support import ROOT, Server, framed, numbered, run_here, write_file
 PAGES = [ROOT / "README.md", ROOT / "client" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = re.compile(r"http://(127\.0\.0\.1|[abc]):8000")
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.S)
+TOKENIZE = """
+import shardserve
+
+@shardserve.transform(version=1)
+def tokenize(row, rng, lower=False):
+    return {"id": row["id"] + lower}
+"""
 
 
 def snippets(page, *languages):
@@ -64,12 +71,12 @@ def jpeg():
 def folder(tmp_path_factory):
     """Every dataset that the manual names; most are the same records."""
     folder, image = tmp_path_factory.mktemp("manual"), jpeg()
-    for name in ("shapes", "reviews", "clicks", "web", "books"):
+    for name in ("shapes", "reviews", "clicks", "web", "books", "corpus"):
         with shardserve.Writer(folder / name) as writer:
             for n in range(300):
                 record = {"id": n, "label": n % 3, "author": n // 5, "stars": n % 6, "clicks": n}
                 record |= {"text": f"Café {n}", "tags": [n] * (n % 3), "point": [n / 300, 1.0]}
-                record |= {"image/encoded": image}
+                record |= {"image/encoded": image, "image/segmentation/class/encoded": image}
                 record |= {f"image/object/bbox/{a}{b}": 0.5 for a in "xy" for b in ("min", "max")}
                 record["image"] = np.zeros((2, 2, 3), np.uint8)
                 ids = list(range(1 + n % 20))
@@ -77,6 +84,14 @@ def folder(tmp_path_factory):
     write_file(folder / "damaged" / "data.tfrecord", framed(numbered(5))[:-1])
     write_file(folder / "flowers" / "rose" / "1.jpg", image)
     write_file(folder / "table.csv", b"a,b\n1,2\n")
+    write_file(folder / "mine.py", TOKENIZE.encode())
+    write_file(folder / "coco" / "val2017" / "1.jpg", image)
+    coco = {
+        "images": [{"id": 1, "file_name": "1.jpg", "width": 16, "height": 12}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4]}],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    write_file(folder / "coco/annotations/instances_val2017.json", json.dumps(coco).encode())
     return folder
 
 

@@ -50,4 +50,4 @@ def test_a_stream_whose_records_grow_stays_within_the_budget(tmp_path):
     with Server(tmp_path / "d", *flags, program=program, env=CAPPED["env"]) as server:
         dataset, before = ss.Client(server.url).dataset("d"), peak_bytes(server)
         assert [len(batch["x"][0]) for batch in dataset.batches(1, shuffle=False)] == sizes
-        assert peak_bytes(server) - before < 160 << 20
+        assert peak_bytes(server) - before < 100 << 20

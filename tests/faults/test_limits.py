@@ -134,11 +134,15 @@ def running(tmp_path_factory):
         yield server
 
 
+def allow_cpu(server, seconds):
+    process = psutil.Process(server.process.pid)
+    spent = int(sum(process.cpu_times()[:2]))
+    process.rlimit(resource.RLIMIT_CPU, (spent + seconds, resource.RLIM_INFINITY))
+
+
 @pytest.fixture
 def server(running):
-    process = psutil.Process(running.process.pid)
-    spent = int(sum(process.cpu_times()[:2]))
-    process.rlimit(resource.RLIMIT_CPU, (spent + CPU_SECONDS, resource.RLIM_INFINITY))
+    allow_cpu(running, CPU_SECONDS)
     yield running
     assert refusal(running, plan()) is None
     assert "Traceback" not in running.log
@@ -284,6 +288,7 @@ def test_a_list_of_indices_that_is_sent_again_is_not_parsed_again(server):
 
 def test_many_large_bodies_at_once(server):
     """Together they are more than the server's memory. Every other one is invalid."""
+    allow_cpu(server, 4 * CPU_SECONDS)  # It parses 1.2 GB, at about a second a body.
     start = json.dumps(listing(list(range(MANY)), "many")).encode()
 
     def send(number):

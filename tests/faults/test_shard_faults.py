@@ -43,7 +43,8 @@ def served(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     folders = [write_dataset(root / f"{harm}-{packing}", packing) for harm, packing in CASES]
     env = {"SHARDSERVE_NO_NATIVE": "1"} if request.param == "protobuf" else {}
-    with Server(*folders, write_dataset(root / "spared"), env=env) as server:
+    cache = ("--cache-dir", tmp_path_factory.mktemp("cache"))  # With no stored filters.
+    with Server(*folders, write_dataset(root / "spared"), *cache, env=env) as server:
         assert ("protobuf" in server.log) == (request.param == "protobuf")
         with ss.Client(server.url) as client:
             yield root, client, request.param

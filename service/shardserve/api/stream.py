@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
-from shardserve.pipeline.runs import RUN_BYTES, Run, Runs
+from shardserve.pipeline.runs import Run, Runs
 from shardserve.settings import Settings
 from shardserve_client.core.columns import reuse_freed_memory
 from shardserve_client.core.schedule import Cursor, Step
@@ -66,8 +66,8 @@ class OpenStreams:
                 self._trimming = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim)
 
     def run_bytes(self) -> int:
-        """The size of run to aim for: less when the streams could not all hold the usual."""
-        return max(1, min(RUN_BYTES, self.settings.stream_memory // (2 * self._count)))
+        """The largest run to aim for, so that the streams can all hold theirs."""
+        return max(1, self.settings.stream_memory // max(16, 2 * self._count))
 
     def _trim(self) -> None:
         self._trimming = None

@@ -47,6 +47,12 @@ static void put_entry(Buffer *out, const Tensor *tensor, size_t offset) {
 }
 
 static bool add_piece(Pieces *pieces, Buffer *piece) {
+    if (piece->size && piece->size < piece->capacity / 2) { /* Narrowed integers leave room. */
+        Buffer copy = {0};
+        if (!buffer_append(&copy, piece->data, piece->size)) return false;
+        buffer_free(piece);
+        *piece = copy;
+    }
     if (piece->size && !buffer_append(&pieces->finished, piece, sizeof *piece)) return false;
     if (piece->size) *piece = (Buffer){0};
     return true;

@@ -39,7 +39,7 @@ from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
 from .views.tables import Table
 
-_DECODED_TOGETHER_BYTES = 8 << 20
+_DECODED_TOGETHER_BYTES = 16 << 20
 _MAX_PACKED = 1 << 20
 _MAX_COUNTED = 1 << 34
 

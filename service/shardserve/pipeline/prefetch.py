@@ -9,6 +9,7 @@ theirs, but a global shuffle of small records has no runs, so its shards are pre
 """
 
 import contextlib
+import ctypes
 import resource
 import threading
 import time
@@ -52,6 +53,7 @@ _MEMORY_FOR_SHARDS = memory_limit() // 2
 _windows: WeakKeyDictionary[Fetcher, dict[Hashable, Future[int]]] = WeakKeyDictionary()
 """Shared by all ranks. A result is the time at which the window's fetch began."""
 _lock = threading.Lock()
+_libc = ctypes.CDLL(None)
 
 
 class Prefetcher:
@@ -291,5 +293,7 @@ def _trim(windows: dict[K, Future[int]]) -> None:
 
 
 def _disk_activity() -> int:
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock + usage.ru_majflt
+    """Major faults and blocks read. Not by `resource`, which keeps the GIL in the system call."""
+    usage = (ctypes.c_long * 18)()  # struct rusage
+    _libc.getrusage(resource.RUSAGE_SELF, usage)
+    return int(usage[9] + usage[11])

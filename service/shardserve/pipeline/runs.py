@@ -20,8 +20,10 @@ from .job import Job
 
 T = TypeVar("T")
 
-RUN_BYTES = 8 << 20
-_RUN_SECONDS = 0.02
+_RUN_BYTES = 16 << 20
+_AHEAD_BYTES = 80 << 20
+"""In all the runs of one stream, which has more of them when there are more threads."""
+_RUN_SECONDS = 0.04
 _MAX_RUN_STEPS = 1024
 
 Encode = Callable[[Sequence[Step], Cursor], tuple[list[T], int, int]]
@@ -61,6 +63,7 @@ class Runs(Generic[T]):
         self._job, self._encode, self._on_built = job, encode, on_built
         self._slots: deque[_Slot[T]] = deque()
         self._length, self._size = 1, 0  # Of the next run: its steps, and a guess at its bytes.
+        self._aim = _RUN_BYTES
         self._last: Step | None = None
         self._left = job.plan.steps
         self._planning: Task[list[Step]] | None = None
@@ -90,16 +93,17 @@ class Runs(Generic[T]):
         run = slot.task.future.result()
         slot.size = run.size
         if (rest := slot.steps[run.steps :]) and run.steps:
-            self._slots.insert(1, _Slot(rest, run.end, run.size))
+            self._slots.insert(1, _Slot(rest, run.end, min(run.size, self._aim)))
             del slot.steps[run.steps :]
         return run
 
-    def advance(self, run_bytes: int = RUN_BYTES) -> None:
-        """Be done with the first run, and aim the coming ones at `run_bytes`."""
+    def advance(self, run_bytes: int = _RUN_BYTES) -> None:
+        """Be done with the first run, and aim the coming ones at `run_bytes` or less."""
         if not (task := self._slots.popleft().task):  # It was given back with its last bytes.
             return
         run = task.future.result()
-        fullness = max(run.size / run_bytes, run.seconds / _RUN_SECONDS, 0.25)
+        self._aim = min(run_bytes, _RUN_BYTES, _AHEAD_BYTES // _depth())
+        fullness = max(run.size / self._aim, run.seconds / _RUN_SECONDS, 0.25)
         self._length = max(1, min(round(run.steps / fullness), _MAX_RUN_STEPS))
         self._size = max(1, run.size * self._length // run.steps)
         _release(task)
@@ -119,8 +123,7 @@ class Runs(Generic[T]):
             executor.release(self._planning)
 
     def _plan_ahead(self) -> None:
-        """Enough slots to keep every thread busy through the pauses of a socket."""
-        depth = executor.settings.threads + 3 if self._size else 1
+        depth = _depth() if self._size else 1
         while len(self._slots) < depth and self._left != 0:
             count = min(self._length, self._left or self._length)
             plan = partial(_steps, self._job, self._last, count)
@@ -160,6 +163,11 @@ class Runs(Generic[T]):
         run.seconds = time.perf_counter() - began
         self._on_built(run)
         return run
+
+
+def _depth() -> int:
+    """Enough runs to keep every thread busy through the pauses of a socket."""
+    return executor.settings.threads + 3
 
 
 def _steps(job: Job, after: Step | None, count: int) -> list[Step]:
