@@ -80,6 +80,17 @@ def test_beyond_the_first_megabytes_a_jpeg_is_kept_from_its_second_time(
 
 
 @pytest.mark.slow
+def test_a_first_epoch_of_windows_decodes_each_frame_once(tmp_path):
+    frames = [encode(picture(32, 32, seed=n), "JPEG") for n in range(16)]
+    write_shard(tmp_path / "episodes.tfrecord", [{"x": frames}])
+    with Server(tmp_path / "episodes.tfrecord") as server, ss.Client(server.url) as client:
+        windows = client.dataset("episodes").windows({"x": (0, 2)}, edges="drop")
+        for step in range(15):  # One at a time, or two threads could miss the same frame.
+            next(windows.skip(step).take(1).batches(1, {"x": ss.Video(1024)}))
+        assert hits(server) == 2 * 15 - 16
+
+
+@pytest.mark.slow
 def test_workers_share_one_cache_that_outlives_each(paths):
     def epoch():
         with ss.Client(server.url) as client:

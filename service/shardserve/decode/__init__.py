@@ -1,7 +1,7 @@
 """Decoding: the stored columns of images, video, audio and tensors become arrays."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 from shardserve.execution.memory import claim
@@ -36,10 +36,12 @@ class Decoders(dict[str, Decoder[Any]]):
         layouts: Mapping[str, Sequence[Layout]],
         seed: int,
         view_key: Hashable,
+        shared_features: Container[str | None] = (),
     ) -> None:
         for name, spec in specs.items():
             if spec._decoder:
-                self[name] = load_decoders()[spec._decoder](spec, layouts[name][0], seed, view_key)
+                decoder, layout = load_decoders()[spec._decoder], layouts[name][0]
+                self[name] = decoder(spec, layout, seed, view_key, layout.key in shared_features)
                 if not self[name].accepts(layouts[name][1:]):
                     raise RequestError(f"The layouts of {name!r} do not suit {spec!r}.")
         self.row_bytes = sum(decoder.row_bytes() for decoder in self.values())

@@ -7,7 +7,8 @@ workload: one that has been absent for an hour, or for more look-ups than the ca
 twice as many as ever before. The last condition is what lets training and validation alternate.
 
 Fresh memory costs a large part of what decoding a JPEG does. So, beyond the first few megabytes,
-a JPEG is kept only when it is asked for a second time, and a single pass pays nothing.
+a JPEG is kept only when it is asked for a second time, and a single pass pays nothing. The
+exception is a frame of a window, which its neighbours will ask for in the same pass.
 
 This module provides the memory. All that is in it belongs to native/pixel_cache.c.
 """
@@ -39,15 +40,19 @@ class WorkloadCache(NamedTuple):
     memory: mmap.mmap
     workload: int
     form: int
+    is_eager: bool = False
+    """Whether even a JPEG is kept the first time."""
 
     @classmethod
-    def begin_batch(cls, view_key: object, form: str, lookups: int) -> Self | None:
+    def begin_batch(
+        cls, view_key: object, form: str, lookups: int, is_eager: bool = False
+    ) -> Self | None:
         """None if there is no cache. `form` names the options that the pixels depend on."""
         if (memory := _memory()) is None:
             return None
         name = xxh3_64_intdigest(repr((view_key, form)).encode())
         workload = native.kernels.cache_begin_batch(memory, name, lookups)
-        return cls(memory, workload, xxh3_64_intdigest(form.encode()))
+        return cls(memory, workload, xxh3_64_intdigest(form.encode()), is_eager)
 
     def get(self, encoded: memoryview, dtype: np.dtype[Any]) -> tuple[Array, int, int] | None:
         """A flat copy of the pixels, and the height and width of the stored image."""

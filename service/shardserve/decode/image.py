@@ -30,7 +30,9 @@ class _PixelDecoder(Decoder[P]):
     """The part that images and video share."""
 
     def __post_init__(self) -> None:
-        self._renderer = Renderer(self.spec, self.layout.type, self.seed, self.view_key)
+        self._renderer = Renderer(
+            self.spec, self.layout.type, self.seed, self.view_key, self.is_shared
+        )
         self._has_named_sizes = any(isinstance(n, str) for n in self.spec.stored_shape or ())
         self._is_flat = self.layout.width is None and not self.layout.keep_steps
 

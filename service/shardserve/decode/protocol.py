@@ -88,6 +88,8 @@ class Decoder(ABC, Generic[S]):
     seed: int
     view_key: Hashable
     """Equal for plans that read the same records."""
+    is_shared: bool = False
+    """Whether a stored value is in several rows, as in windows of several steps."""
 
     @abstractmethod
     def accepts(self, other_layouts: Sequence[Layout]) -> bool:

@@ -59,8 +59,10 @@ class Rendered(NamedTuple):
 class Renderer:
     """Makes the images of one spec, a whole batch in each call."""
 
-    def __init__(self, spec: Pixels, value_type: str, seed: int, view_key: Hashable) -> None:
-        self._spec, self._seed, self._view_key = spec, seed, view_key
+    def __init__(
+        self, spec: Pixels, value_type: str, seed: int, view_key: Hashable, is_shared: bool = False
+    ) -> None:
+        self._spec, self._seed, self._view_key, self._is_shared = spec, seed, view_key, is_shared
         self._is_random, self._is_listed = spec._is_random, value_type != "bytes"
         stored = np.dtype(spec.stored_dtype)
         self.dtype = np.dtype("f4" if value_type == "float32" else stored.newbyteorder("="))
@@ -76,7 +78,9 @@ class Renderer:
     def render(self, requests: Requests) -> Rendered:
         count, batch, cache = len(requests.starts), requests.batch, None
         if not self._spec.stored_shape:
-            cache = WorkloadCache.begin_batch(self._view_key, self._cached_form, count)
+            cache = WorkloadCache.begin_batch(
+                self._view_key, self._cached_form, count, self._is_shared
+            )
         images = [self.blank] * count if batch is None else []
         transforms, outcomes = np.empty((count, len(IDENTITY))), bytearray(count)
         if native.enabled and self._recipe:

@@ -58,7 +58,9 @@ def decode_jpeg(file: memoryview, out: NDArray[np.uint8], /) -> bool:
     """Fill `out`, of 1 or 3 channels; or decline, and leave the file to libjpeg."""
 
 def render_images(
-    recipe: tuple[Any, ...], cache: tuple[mmap, int, int] | None, *arrays: NDArray[Any] | bytearray
+    recipe: tuple[Any, ...],
+    cache: tuple[mmap, int, int, bool] | None,
+    *arrays: NDArray[Any] | bytearray,
 ) -> None:
     """Render images for some milliseconds. Calls on any threads go on where others left off.
 
@@ -70,12 +72,12 @@ def cache_begin_batch(memory: mmap, name: int, lookups: int, /) -> int:
     """The number of the workload that has this name."""
 
 def cache_get(
-    cache: tuple[mmap, int, int], encoded: memoryview, /
+    cache: tuple[mmap, int, int, bool], encoded: memoryview, /
 ) -> tuple[bytearray, int, int] | None:
     """A copy of the pixels, and the stored image's height and width."""
 
 def cache_offer(
-    cache: tuple[mmap, int, int],
+    cache: tuple[mmap, int, int, bool],
     encoded: memoryview,
     pixels: NDArray[Any],
     height: int,

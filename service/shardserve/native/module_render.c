@@ -22,12 +22,15 @@ static bool is_image_size(int64_t height, int64_t width) {
 
 /* The cache */
 
-/* From a tuple of its memory, a workload's number and a form. `view` must be released. */
+/* From a tuple of its memory, a workload's number, a form and `is_eager`. Release `view` after. */
 static bool as_cache(PyObject *handle, Py_buffer *view, Cache *cache) {
     unsigned workload;
     unsigned long long form;
-    if (!PyArg_Parse(handle, "(w*IK)", view, &workload, &form)) return false;
-    return cache_open(cache, view->buf, (size_t)view->len, workload, form);
+    int is_eager;
+    if (!PyArg_Parse(handle, "(w*IKp)", view, &workload, &form, &is_eager)) return false;
+    if (!cache_open(cache, view->buf, (size_t)view->len, workload, form)) return false;
+    cache->is_eager = is_eager;
+    return true;
 }
 
 static PyObject *py_cache_begin_batch(PyObject *module, PyObject *args) {

@@ -201,7 +201,7 @@ static uint16_t tag_of(CacheKey key) { return (uint16_t)(key.words[1] % UINT16_M
 bool cache_wants(const Cache *cache, CacheKey key, Span encoded, size_t size) {
     bool is_jpeg = span_size(encoded) >= 2 && !memcmp(encoded.at, "\xff\xd8", 2);
     return size < cache->tables->workloads[cache->workload].refused_size &&
-           (!is_jpeg || cache->tables->bytes_stored + size <= EAGER_BYTES ||
+           (!is_jpeg || cache->is_eager || cache->tables->bytes_stored + size <= EAGER_BYTES ||
             cache->seen[key.words[0] % cache->slot_count] == tag_of(key));
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     size_t slot_count, block_count, block_size;
     uint32_t workload;
     uint64_t form; /* Stands for the options that the cached pixels depend on. */
+    bool is_eager; /* Whether even a JPEG is kept the first time. */
 } Cache;
 
 typedef struct {

@@ -73,7 +73,9 @@ class Job:
         self._has_chunks = self._rows is not None and self._rows.name == "chunks"
         self._check_rows(flat)
         self._read = table.reader(flat, plan.compact)
-        decoders = Decoders(self.specs, layouts, plan.seed, view.key)
+        spans = self._rows.spans if self._rows else {}
+        shared = {name for name, span in spans.items() if span.stop - span.start > 1}
+        decoders = Decoders(self.specs, layouts, plan.seed, view.key, shared)
         self._decoders = decoders if plan.decode else None
         self._leaves_decoding = bool(decoders) and not plan.decode
 
