@@ -63,6 +63,7 @@ def assert_one_sentence(result, words):
     assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_failures_to_start_take_one_sentence(data, tmp_path):
     (tmp_path / "nothing").mkdir()
     hollow = write_file(tmp_path / "hollow.tfrecord", b"")

@@ -80,6 +80,7 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(tmp_path):
                 ids(shardserve.open(write_file(tmp_path / f"{at}-{number}.tfrecord", data)))
 
 
+@pytest.mark.slow
 def test_a_large_compressed_shard_is_recovered_up_to_its_fault(tmp_path):
     noise = random.Random(0)
     data = gzip.compress(framed([{"id": i, "noise": noise.randbytes(9000)} for i in range(300)]), 1)

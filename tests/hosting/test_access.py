@@ -126,6 +126,7 @@ def test_logs_are_json_with_request_ids(server):
     assert (line["path"], line["status"]) == ("/v1/datasets", 401) and "oops" not in server.log
 
 
+@pytest.mark.slow
 def test_without_a_token_only_loopback_is_served(root):
     result = run_cli("serve", root, "--host", "0.0.0.0", "--port", 0)
     assert result.returncode == 1 and "--no-auth" in result.stderr

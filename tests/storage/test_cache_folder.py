@@ -41,6 +41,7 @@ def test_an_index_built_elsewhere_is_the_same_and_is_used(folder, tmp_path, monk
     assert ids(shardserve.open(folder, cache_dir=cache.folder)) == list(range(6))
 
 
+@pytest.mark.slow
 def test_an_index_published_beside_files_is_used_until_they_change(folder, tmp_path, monkeypatch):
     assert "of 2 new" in run_cli("index", folder, "--publish").stderr
     again = run_cli("index", folder, "--publish").stderr
@@ -62,6 +63,7 @@ def test_a_wrong_published_index_is_replaced(folder, tmp_path):
     assert ids(shardserve.open(folder, cache_dir=tmp_path / "new")) == list(range(6))
 
 
+@pytest.mark.slow
 def test_pruning_spares_the_recent_the_served_and_what_is_not_ours(folder, tmp_path):
     cache = Cache(tmp_path / "cache", 1 << 20)
     flag = ("--cache-dir", cache.folder)

@@ -115,6 +115,7 @@ def test_a_bad_expression_says_where(snapshot, expression, message):
         select(snapshot, expression)
 
 
+@pytest.mark.slow
 def test_any_jumble_of_tokens_is_answered_or_refused(snapshot):
     words = "id name ids tags blank len( any( has( contains( ( ) ) [ ] , 1 1e999 'a' == < in not or"
     dice, answered = random.Random(0), 0
