@@ -7,7 +7,6 @@ import re
 import socket
 import ssl
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
@@ -18,11 +17,14 @@ import httpx
 
 from ..core import checksum, compressed, wire
 from ..errors import RequestError, ShardserveError, UnavailableError, from_problem
+from .proxies import proxy_for
 from .transport import DirectTransport, body_reader
 
 _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
 _BUSY = (408, 429, 502, 503, 504)
+_ORIGIN_DOWN = range(520, 530)
+"""What a CDN, such as Cloudflare, responds when it cannot get an answer from the server."""
 _UNVERIFIED_TRIES = 3
 _ACCEPT_COMPRESSED = f"{compressed.MEDIA_TYPE}, {wire.MEDIA_TYPE};q=0.5"
 # Behind a proxy each stream takes a connection. The server closes an idle one after 5 seconds.
@@ -92,7 +94,7 @@ class Endpoint:
         self, body: bytes, connected: Callable[[socket.socket], None], compress: bool
     ) -> Iterator[FrameBody]:
         """Post a plan, and give the response's body. An older server sends it plain in any case."""
-        pool, path = self._pool(direct=not _is_proxied(self.url)), "v1/batches"
+        pool, path = self._pool(direct=not proxy_for(self.url)), "v1/batches"
         headers = {
             "Content-Type": "application/json",
             "Accept": _ACCEPT_COMPRESSED if compress else wire.MEDIA_TYPE,
@@ -129,7 +131,7 @@ class Endpoint:
                 if wants_frames and response.is_success:
                     continue  # Unread, as it may be endless.
                 response.read()
-            if _is_verified(path, response) or response.status_code in _BUSY:
+            if _is_verified(path, response) or _is_transient(response):
                 break
         self._raise_for_status(response)
         return response
@@ -149,7 +151,8 @@ class Endpoint:
                 verify=tls(),
                 transport=DirectTransport(tls) if direct else None,
                 limits=_LIMITS,
-                trust_env=_is_proxied(url),  # httpx reads NO_PROXY by other rules.
+                proxy=None if direct else proxy_for(url),
+                trust_env=False,  # httpx reads NO_PROXY by other rules.
             )
             self._pools.setdefault(key, pool)
         return self._pools[key]
@@ -174,22 +177,42 @@ class Endpoint:
     def _raise_for_status(self, response: httpx.Response) -> None:
         if response.is_success:
             return
-        try:
-            error = from_problem(response.json())
-        except (ValueError, KeyError, TypeError):
-            error = self._unexpected(response)
-        if response.status_code in _BUSY:
+        error = _problem(response) or self._unexpected(response)
+        if _is_transient(response):
             error = BusyError(str(error), error.code if error.status in _BUSY else None)
             error.retry_after = _seconds_until(response.headers.get("Retry-After", "0"))
         raise error
 
     def _unexpected(self, response: httpx.Response) -> ShardserveError:
         kind = response.headers.get("Content-Type", "no content type")
-        return ShardserveError(
-            f"{self.url} responded {response.status_code} with {kind}, which is not how "
-            "Shardserve responds. Is the URL right?",
-            "unexpected_response",
-        )
+        if redirected := response.next_request:
+            # The query of a sign-in page may hold secrets.
+            target = redirected.url.copy_with(userinfo=b"", query=None, fragment=None)
+            what = (
+                f"a redirect to {target}. The client follows none: if the server is there, give "
+                "that address."
+            )
+        elif _is_transient(response):
+            what = f"{kind}, as a gateway does when it gets no answer from the server."
+        else:
+            what = f"{kind}, which is not how Shardserve responds. Is the URL right?"
+        message = f"{self.url} responded {response.status_code} with {what}"
+        return ShardserveError(message, "unexpected_response")
+
+
+def _problem(response: httpx.Response) -> ShardserveError | None:
+    """The error in the body, if that is one of the server's problem documents."""
+    try:
+        return from_problem(response.json())
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _is_transient(response: httpx.Response) -> bool:
+    """A gateway's 500 may pass. The server's own would come again."""
+    if (status := response.status_code) == httpx.codes.INTERNAL_SERVER_ERROR:
+        return not _problem(response)
+    return status in _BUSY or status in _ORIGIN_DOWN
 
 
 def _has_frames(response: httpx.Response) -> bool:
@@ -234,10 +257,3 @@ def _tls_context(ca: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=ca)
     except OSError as error:
         raise RequestError(f"{ca!r} cannot be read as PEM certificates: {error}.") from None
-
-
-def _is_proxied(url: str) -> bool:
-    parts = httpx.URL(url)
-    proxies = urllib.request.getproxies()
-    named = parts.scheme in proxies or "all" in proxies
-    return named and not urllib.request.proxy_bypass(parts.netloc.decode())
