@@ -43,8 +43,8 @@ spec:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
             failureThreshold: 6
-          readinessProbe:
-            httpGet: { path: /readyz, port: http }
+          readinessProbe: # Strict, so that a pod with failed datasets replaces no good one.
+            httpGet: { path: "/readyz?strict=true", port: http }
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:

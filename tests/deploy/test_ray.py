@@ -5,8 +5,6 @@ a network that has only loopback. Its many processes end with their process name
 """
 
 import importlib.util
-import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,24 +12,15 @@ from pathlib import Path
 
 import pytest
 
+from namespaces import isolated
 from support import numbered, run_cli, write_shard
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs ray")
 
 
-def isolated(*command):
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    namespaces = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    loopback = ["sh", "-c", 'PATH=$PATH:/usr/sbin ip link set lo up && "$@"', "sh"]
-    command = ["unshare", *as_root, *namespaces, *loopback, *map(str, command)]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_on_a_cluster_of_two_nodes():
-    if not shutil.which("unshare") or isolated("true").returncode:
-        pytest.skip("needs unshare, ip, and the right to make namespaces")
     cases = Path(__file__).with_name("on_ray.py")
     result = isolated(sys.executable, "-m", "pytest", "--disable-warnings", cases)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,5 +1,6 @@
 """The FastAPI application: its routes, its middleware and its security headers."""
 
+import ctypes
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -68,6 +69,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     )
     app.state.transforms = load_transforms(catalog.settings.transforms)
     app.state.streams = OpenStreams(catalog.settings)
+    app.state.was_ready = ctypes.c_bool()  # Workers share one.
     # The last added is the outermost. This first is for bodies that declare no length.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=auth.MAX_REQUEST_BYTES)
     app.add_middleware(Scoping, catalog, StatisticsStore(catalog))

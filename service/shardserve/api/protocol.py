@@ -31,6 +31,8 @@ class Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        if self.client:  # Under `--host ::`, IPv4 peers come as mapped addresses.
+            self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
         self._watch(None)
 
     def connection_lost(self, exc: Exception | None) -> None:

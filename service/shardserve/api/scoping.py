@@ -34,6 +34,11 @@ class VisibleCatalog:
         """Of the whole server, as `/readyz` tells anyone."""
         return self._catalog.is_indexed
 
+    def count_ready(self) -> tuple[int, int]:
+        """The whole server's datasets that are ready, and all of them: for `/readyz` too."""
+        entries = self._catalog.entries.values()
+        return sum(entry.status == "ready" for entry in entries), len(entries)
+
     @property
     def entries(self) -> dict[str, Entry]:
         return self._catalog.within(self._grant.patterns)

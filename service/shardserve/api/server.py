@@ -37,7 +37,8 @@ def listen(settings: Settings) -> socket.socket:
                 f"Anyone who can reach {host} could read the data: set SHARDSERVE_TOKEN, or "
                 "allow it with --no-auth."
             )
-        return socket.create_server(address, family=family, backlog=2048)
+        is_dual = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=is_dual)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             message = f"Port {port} on {host} is already in use; choose another with --port."

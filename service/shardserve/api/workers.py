@@ -38,6 +38,7 @@ class WorkerApp:
         self._catalog, self._settings = catalog, settings
         catalog.generation = RawValue(ctypes.c_uint64)
         self._decode_cache = SharedCache(settings.decode_cache)
+        self._was_ready = RawValue(ctypes.c_bool)
 
     def __reduce__(self) -> tuple[Any, ...]:
         catalog, (ours, theirs) = self._catalog, multiprocessing.Pipe()
@@ -54,6 +55,7 @@ class WorkerApp:
             catalog.generation,
             theirs,
             self._decode_cache,
+            self._was_ready,
         )
 
 
@@ -77,13 +79,19 @@ class Supervisor(Multiprocess):
 
 
 def _create_app(
-    settings: Settings, generation: ctypes.c_uint64, parent: Connection, cache: AttachedCache
+    settings: Settings,
+    generation: ctypes.c_uint64,
+    parent: Connection,
+    cache: AttachedCache,
+    was_ready: ctypes.c_bool,
 ) -> FastAPI:
     logs.configure(settings.log_format)
     cache.use()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent's, even if sent to the whole group.
     threading.Thread(target=_exit_with_parent, name="shardserve-parent", daemon=True).start()
-    return create_app(Follower(settings, generation, parent))
+    app = create_app(Follower(settings, generation, parent))
+    app.state.was_ready = was_ready
+    return app
 
 
 def _exit_with_parent() -> None:
