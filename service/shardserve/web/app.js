@@ -1,15 +1,17 @@
-// Draws the view that the URL holds, and keeps the list of datasets fresh while they are indexed.
+// Draws the view that the URL holds, and keeps the list of datasets fresh.
 
 import "./theme.js";
 import { get } from "./api.js";
 import { DatasetPage } from "./dataset.js";
 import { closeDetail } from "./detail.js";
-import { failure, fill, h, pause, state } from "./dom.js";
+import { failure, fill, h, loadInto } from "./dom.js";
 import { drawSidebar, overview } from "./overview.js";
 import { current, href } from "./route.js";
 
-const main = document.getElementById("main");
-let catalog, page;
+const REFRESH_MILLISECONDS = { indexing: 500, failed: 5000, idle: 20_000 };
+
+const [trouble, content] = [h("div.trouble"), h("div")];
+let catalog, page, timer;
 
 function draw() {
   if (!catalog) return;
@@ -23,34 +25,42 @@ function draw() {
     closeDetail();
     page = dataset && new DatasetPage(dataset);
     const unknown = view.dataset && failure(new Error(`There is no dataset “${view.dataset}”.`));
-    fill(main, page?.element ?? h("div.stack", unknown, overview(catalog)));
+    fill(content, page?.element ?? h("div.stack", unknown, overview(catalog)));
   }
   page?.show(view);
 }
 
-async function watchCatalog() {
-  fill(main, state("Loading…"));
-  while (!catalog || catalog.datasets.some(({ status }) => status === "indexing")) {
-    try {
-      const isFirst = !catalog;
-      catalog = await get("v1/datasets");
-      if (isFirst && !location.hash && catalog.datasets.length === 1) {
-        history.replaceState(null, "", href({ dataset: catalog.datasets[0].name }));
-      }
-      draw();
-    } catch (error) {
-      if (!catalog) fill(main, failure(error));
-      await pause(2000);
-    }
-    await pause(500);
-  }
+async function readCatalog(signal) {
+  const schedule = (after) => {
+    clearTimeout(timer);
+    timer = setTimeout(refresh, REFRESH_MILLISECONDS[after]);
+  };
+  const fresh = await get("v1/datasets", {}, signal).catch((error) => {
+    if (!signal.aborted) schedule("failed");
+    throw catalog ? Object.assign(error, { message: `The list of datasets may be out of date. ${error.message}` }) : error;
+  });
+  schedule(fresh.datasets.some(({ status }) => status === "indexing") ? "indexing" : "idle");
+  if (JSON.stringify(fresh) === JSON.stringify(catalog)) return;
+  if (!catalog && !location.hash && fresh.datasets.length === 1) history.replaceState(null, "", href({ dataset: fresh.datasets[0].name }));
+  catalog = fresh;
+  draw();
 }
 
-addEventListener("hashchange", draw);
+function refresh() {
+  if (catalog && (document.hidden || trouble.ariaBusy)) return;
+  loadInto(trouble, readCatalog, { waiting: catalog && !trouble.firstChild ? [] : null });
+}
+
+addEventListener("hashchange", () => {
+  if (!page || page.name !== current().dataset) refresh();
+  draw();
+});
+for (const event of ["stale", "focus", "visibilitychange"]) addEventListener(event, refresh);
 addEventListener("keydown", (event) => {
   const filter = document.querySelector("input.where");
   if (event.key !== "/" || !filter || event.target.closest("input, select, dialog")) return;
   event.preventDefault();
   filter.focus();
 });
-watchCatalog();
+fill(document.getElementById("main"), trouble, content);
+refresh();

@@ -2,12 +2,12 @@
 
 import { datasetPath, get } from "./api.js";
 import { showDetail } from "./detail.js";
-import { failure, fill, h, state } from "./dom.js";
+import { failure, fill, h, loadInto, state } from "./dom.js";
 import { byteSize, grouped, KINDS } from "./format.js";
 import { status } from "./overview.js";
 import { previewTab } from "./preview.js";
 import { recordsTab } from "./records.js";
-import { changed } from "./route.js";
+import { changed, current } from "./route.js";
 import { schemaTab } from "./schema.js";
 import { shardsTab } from "./shards.js";
 import { snippetTab } from "./snippet.js";
@@ -28,10 +28,12 @@ export class DatasetPage {
   #isClosed = false;
   #tabs = new Map();
   #links = [...TABS].map(([, [label]]) => h("a", label));
-  #body = h("div", state("Loading…"));
+  #body = h("div");
+  #panel = h("div");
 
   constructor(info) {
     this.#info = info;
+    this.name = info.name;
     const notices = [
       info.error && failure(new Error(info.error)),
       !info.error && info.damage_count > 0 && h("div.notice.warning", "Damaged records are left out; Shards lists them."),
@@ -42,39 +44,42 @@ export class DatasetPage {
     this.element = h("div.stack", heading(info), notices, waiting, tabs);
   }
 
-  shows({ name, status, progress, fingerprint }) {
-    const info = this.#info;
-    return name === info.name && status === info.status && progress === info.progress && fingerprint === info.fingerprint;
+  shows(info) {
+    return JSON.stringify(info) === JSON.stringify(this.#info);
   }
 
   close() {
     this.#isClosed = true;
-    this.#source?.then((source) => (source.isClosed = true), () => {});
+    if (this.#source) this.#source.isClosed = true;
   }
 
-  async show(view) {
+  show(view) {
     const { name, fingerprint } = this.#info;
     if (!fingerprint) return;
-    const chosen = TABS.has(view.tab) ? view.tab : "records";
     [...TABS.keys()].forEach((tab, place) => {
       this.#links[place].href = changed({ tab, record: null });
-      this.#links[place].ariaCurrent = tab === chosen ? "page" : null;
+      this.#links[place].ariaCurrent = tab === tabOf(view) ? "page" : null;
     });
-    this.#source ??= get(`${datasetPath(name)}/schema`, { fingerprint }).then((schema) => new Source(this.#info, schema));
-    try {
-      const source = await this.#source;
-      if (this.#isClosed) return;
-      if (!this.#tabs.has(chosen)) this.#tabs.set(chosen, TABS.get(chosen)[1](source));
-      const tab = this.#tabs.get(chosen);
-      if (!tab.element.isConnected) fill(this.#body, tab.element);
-      await tab.show?.(view);
-      if (!this.#isClosed) showDetail(source, tab.indices?.() ?? []);
-    } catch (error) {
-      this.#source = null;
-      fill(this.#body, failure(error));
-    }
+    if (this.#source) return this.#showTab(view);
+    const open = async (signal) => {
+      this.#source = new Source(this.#info, await get(`${datasetPath(name)}/schema`, { fingerprint }, signal));
+      if (!this.#isClosed) this.#showTab(current());
+      return this.#panel;
+    };
+    loadInto(this.#body, open, { key: "schema" });
+  }
+
+  async #showTab(view) {
+    const chosen = tabOf(view);
+    if (!this.#tabs.has(chosen)) this.#tabs.set(chosen, TABS.get(chosen)[1](this.#source));
+    const tab = this.#tabs.get(chosen);
+    if (tab.element.parentNode !== this.#panel) fill(this.#panel, tab.element);
+    await tab.show?.(view);
+    if (!this.#isClosed) showDetail(this.#source, tab.indices?.() ?? []);
   }
 }
+
+const tabOf = (view) => (TABS.has(view.tab) ? view.tab : "records");
 
 function heading(info) {
   const count = (number, noun) => h("span", h("b", grouped(number)), ` ${noun}${number === 1 ? "" : "s"}`);

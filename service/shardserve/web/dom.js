@@ -1,5 +1,7 @@
 // Building elements. Text only ever becomes text nodes, so data is never read as markup.
 
+import { keepingPlace } from "./place.js";
+
 /** h("a.tile", {href, onclick, style: {...}}, ...children); the properties are optional. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
@@ -19,7 +21,8 @@ export function h(selector, ...rest) {
 export function fill(element, ...children) {
   const fragment = document.createDocumentFragment();
   for (const child of children.flat(Infinity)) if (child != null && child !== false) fragment.append(child);
-  element.replaceChildren(fragment);
+  if (element.isConnected) keepingPlace(element, () => element.replaceChildren(fragment));
+  else element.replaceChildren(fragment);
   return element;
 }
 
@@ -50,15 +53,39 @@ export function table(headings, rows, selector = "div.card.scroll") {
   return h(selector, h("table", h("thead", h("tr", cells)), h("tbody", rows)));
 }
 
-/** Shows what `load` gives, or its failure, unless a later load has begun in the same element. */
-export async function loadInto(element, load) {
-  const turn = (element.turn = Symbol());
+const loads = new WeakMap();
+
+/**
+ * The one way to load: shows `waiting`, then what `load(signal)` gives, or else why it failed.
+ *
+ * A later load in the same element aborts `signal`, and the earlier result is dropped. A load with the `key` of
+ * the last one is not repeated, unless that failed. A failure that may pass has a button to try again, and
+ * `brief` fits it in a picture's place. Without `waiting`, old content stays, dimmed. Never rejects.
+ */
+export function loadInto(element, load, options = {}) {
+  const { key, waiting, brief } = options;
+  const last = loads.get(element);
+  if (key != null && key === last?.key) return last.done;
+  last?.controller.abort();
+  const turn = { key, controller: new AbortController() };
+  loads.set(element, turn);
   element.setAttribute("aria-busy", "true");
-  if (!element.firstChild) fill(element, state("Loading…"));
-  const content = await load().catch(failure);
-  if (element.turn !== turn) return;
-  fill(element, content);
-  element.removeAttribute("aria-busy");
+  if (waiting || !element.firstChild) fill(element, waiting ?? state("Loading…"));
+
+  function explain(error) {
+    turn.key = null;
+    const retry = (event) => (event.preventDefault(), loadInto(element, load, options));
+    const again = error.canRetry && button("Try again", retry, { class: "small" });
+    if (brief) return h("span.failure", { title: error.message }, badge(error.summary ?? "not loaded", "error"), again);
+    return h("div.notice.error.row", { role: "alert" }, h("span.grow", error.message), again);
+  }
+
+  const { signal } = turn.controller;
+  return (turn.done = (async () => load(signal))().catch(explain).then((content) => {
+    if (signal.aborted) return;
+    fill(element, content);
+    element.removeAttribute("aria-busy");
+  }));
 }
 
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

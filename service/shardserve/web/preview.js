@@ -14,7 +14,7 @@ const SHOWN_VALUES = 8;
 
 export function previewTab(source) {
   const [editor, result] = [h("div"), h("div.stack")];
-  let drawn, edited;
+  let edited;
 
   async function load(view) {
     const [specs, order] = [await specsOf(source, view), orderOf(view)];
@@ -31,9 +31,7 @@ export function previewTab(source) {
     element: h("div.stack", editor, result),
     async show(view) {
       const key = JSON.stringify({ ...view, record: undefined });
-      if (key === drawn) return;
-      drawn = key;
-      await loadInto(result, () => load(view));
+      await loadInto(result, () => load(view), { key });
     },
   };
 }

@@ -3,7 +3,7 @@
 import { button, fill, form, h, loadInto, select, state } from "./dom.js";
 import { counted, grouped } from "./format.js";
 import { imageFeatures, recordGrid } from "./grid.js";
-import { go, wholeNumber } from "./route.js";
+import { go, keyOf, wholeNumber } from "./route.js";
 import { recordTable } from "./table.js";
 
 const PAGE = 30;
@@ -15,27 +15,24 @@ export function recordsTab(source) {
   const search = text("input.search", "search", "Search text", "Search text");
   const apply = (fields) => go({ ...fields, offset: null });
   const [controls, results] = [h("div.row"), h("div")];
-  let asked, loading, drawn, page;
+  let asked, typed, page;
 
-  async function draw(view) {
+  async function draw(view, signal) {
     const offset = wholeNumber(view.offset);
     const order = view.sample ? { shuffle: true, seed: view.sample } : {};
     const query = { offset, limit: PAGE, where: view.where, search: view.search, ...order };
-    if (asked !== JSON.stringify(query)) loading = source.get("records", query);
-    const mine = (asked = JSON.stringify(query));
-    const response = await loading.catch((error) => {
-      asked = drawn = page = null;
-      fill(controls);
-      throw error;
-    });
-    if (asked !== mine) return null;
-    page = response;
+    if (asked !== JSON.stringify(query)) {
+      asked = page = null;
+      page = await source.get("records", query, signal).catch((error) => {
+        if (!signal.aborted) fill(controls);
+        throw error;
+      });
+      asked = JSON.stringify(query);
+    }
     const images = imageFeatures(source, page.records, view);
     const isGrid = images.length > 0 && (view.view ?? (images[0].isEncoded ? "grid" : "table")) === "grid";
     const image = images.find(({ name }) => name === view.image) ?? images[0];
-    const focused = controls.contains(document.activeElement) && document.activeElement.name;
     fill(controls, pager(page, offset, view), shuffler(view), images.length > 0 && switcher(images, image, isGrid));
-    if (focused) controls.querySelector(`[name=${focused}]:enabled`)?.focus();
     if (!page.records.length) return state(emptiness(source, page));
     return isGrid ? recordGrid(source, page.records, image) : recordTable(source, page.records);
   }
@@ -44,10 +41,9 @@ export function recordsTab(source) {
     element: h("div.stack", form("form.row.toolbar", apply, where, search, h("button.primary", "Apply")), controls, results),
     indices: () => page?.records.map(({ index }) => index),
     async show(view) {
-      const key = JSON.stringify({ ...view, record: undefined, tab: undefined });
-      if (key === drawn) return;
-      [drawn, where.value, search.value] = [key, view.where ?? "", view.search ?? ""];
-      await loadInto(results, () => draw(view));
+      if (typed !== keyOf(view, "where", "search")) [where.value, search.value] = [view.where ?? "", view.search ?? ""];
+      typed = keyOf(view, "where", "search");
+      await loadInto(results, (signal) => draw(view, signal), { key: JSON.stringify({ ...view, record: undefined, tab: undefined }) });
     },
   };
 }

@@ -18,8 +18,8 @@ export class Source {
     return withQuery(`${datasetPath(this.info.name)}/${route}`, { ...query, fingerprint: this.info.fingerprint });
   }
 
-  get(route, query) {
-    return get(this.url(route, query));
+  get(route, query, signal) {
+    return get(this.url(route, query), {}, signal);
   }
 
   /** Asking starts the server's computation. */
