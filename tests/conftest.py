@@ -1,9 +1,11 @@
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shardserve
+from cloud_support import confine_clouds
 from shardserve import native
 from support import write_shard
 
@@ -30,6 +32,16 @@ def private_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("SHARDSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def closed_address(tmp_path_factory):
+    """A loopback port that refuses connections. Every cloud's default endpoint leads to it."""
+    with socket.socket() as held, pytest.MonkeyPatch.context() as patch:
+        held.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        confine_clouds(patch, address, tmp_path_factory.mktemp("clouds") / "absent")
+        yield address
 
 
 @pytest.fixture(scope="session")

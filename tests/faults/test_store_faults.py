@@ -1,7 +1,6 @@
 """An S3 store that misbehaves as a real one cannot be made to: a mock on loopback."""
 
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -69,8 +68,6 @@ def store(monkeypatch, tmp_path):
         server.data, server.etag, server.year = DATA, "v1", 2024
         server.faults, server.token_faults, server.failing_byte = [], [], None
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
         for name, value in {
             "AWS_ENDPOINT_URL": endpoint,
             "AWS_METADATA_ENDPOINT": endpoint,

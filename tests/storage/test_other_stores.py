@@ -59,7 +59,7 @@ class Mock(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_reads_are_pinned_and_throttling_is_waited_out(scheme, monkeypatch):
+def test_reads_are_pinned_and_throttling_is_waited_out(scheme, monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
         server.faults = [503, 429]
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -73,6 +73,8 @@ def test_reads_are_pinned_and_throttling_is_waited_out(scheme, monkeypatch):
                 "AZURE_STORAGE_ENDPOINT": endpoint,
             },
         }
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
         for name, value in variables[scheme].items():
             monkeypatch.setenv(name, value)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
