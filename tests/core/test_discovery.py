@@ -37,7 +37,7 @@ def found(*sources):
         {"d.a.of-1": ["a-00000-of-00001"], "d.a.of-2": ["a-00000-of-00002", "a-00001-of-00002"]},
         {"d.train": ["train-00000-of-00002.tfrecord.gz", "train-00001-of-00002.tfrecord"]},
         {"d.test_data.test": ["test_data/test.tfr"], "d.test_data.train": ["test_data/train.tfr"]},
-        {"d.date=1": ["date=1/part-00000"], "d.date=2": ["date=2/part-00000"]},
+        {"d": ["n=1/a", "n=2/a"], "d.n=1": ["n=1/a"], "d.n=2": ["n=2/a"]},
     ],
 )
 def test_names(tmp_path, expected):

@@ -60,6 +60,7 @@ def summary(view: View) -> str:
     for stored in views.stored_views(view):
         for name, pin in sorted(stored.get("pins", {}).items()):
             facts += [f"len({name}) counts {pin['unit']}"] if "unit" in pin else []
+            facts += [f"the key {name} has values {pin['partition']}"] if "partition" in pin else []
             facts += [f"{name} {n} is {c}" for c, n in sorted(pin.get("classes", {}).items())]
     return views.abridged(", ".join(facts).encode("ascii", "backslashreplace").decode())
 
@@ -108,6 +109,8 @@ def _add(pin: dict[str, Any], feature: Feature, use: _Use) -> None:
         pin.update(absent=True, type=feature.type)
     if (use.chooses and feature.feature_list) or (use.is_measured and feature.type == "bytes"):
         pin["unit"] = _unit(feature)
+    if use.chooses and feature.partition:
+        pin["partition"] = feature.partition
     if use.is_compared and feature.stored_dtype:
         pin["stored_dtype"] = feature.stored_dtype
     classes = (feature.class_names or []) if use.strings else []

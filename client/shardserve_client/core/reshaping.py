@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import RequestError, unknown_name
 from ..specs import Boxes, Fixed, Mask, Spec, VarLen, bind, infer_spec
 from .rows import merged_rows, renamed_rows
-from .schema import Feature, Schema, disagreement
+from .schema import Feature, Schema, disagreement, stored_names
 
 _NAMING_OPTIONS = ("key", "shape", "stored_shape", "row_lengths", "image")
 
@@ -32,6 +32,9 @@ def rename_features(
         if old not in schema and old not in preset:
             known = dict.fromkeys([*schema, *preset])
             raise RequestError(unknown_name("feature", old, known), "unknown_feature")
+    # A partition key gives way to a new name.
+    taken = (new for new in names.values() if new and new in schema and schema[new].partition)
+    names = {**dict.fromkeys(taken), **names}
     pairs = [(names.get(name, name), feature) for name, feature in schema.items()]
     features = [replace(feature, name=new) for new, feature in pairs if new is not None]
     _require_distinct(feature.name for feature in features)
@@ -94,6 +97,7 @@ def merge_schemas(schemas: Sequence[Schema]) -> Schema:
         found = [schema[name] for schema in schemas if name in schema]
         if conflict := _conflict(name, schemas):
             conflicts[name] = conflict
+        found.sort(key=lambda feature: bool(feature.partition))  # A key only if it is in all.
         features.append(replace(found[0], class_names=None) if conflict else _merge(found))
     kind = max(schema.kind for schema in schemas)
     merged = Schema(kind, features, any(schema.truncated for schema in schemas))
@@ -111,7 +115,7 @@ def merge_presets(
     agreed = {
         n: s for n, s in agreed.items() if not isinstance(s, Boxes | Mask) or s.image in agreed
     }
-    names = dict.fromkeys([*schema, *(name for preset in presets for name in preset)])
+    names = dict.fromkeys([*stored_names(schema), *(name for preset in presets for name in preset)])
     faults = {n: _dispute(n, sources) for n in names if n not in agreed}
     disputed = {name: _Disputed(fault=fault) for name, fault in faults.items() if fault}
     if agreed and all(preset == first for preset in presets):
@@ -120,7 +124,7 @@ def merge_presets(
         return {}
     bindable = Schema(first_schema.kind, first_schema.values())
     read = {key for name, spec in agreed.items() for key in _keys(name, spec, bindable)}
-    rest = {name: infer_spec(feature) for name, feature in schema.items() if name not in read}
+    rest = {name: infer_spec(schema[name]) for name in stored_names(schema) if name not in read}
     declared = {name for preset in presets for name in preset}
     disputed = {name: spec for name, spec in disputed.items() if name in rest or name in declared}
     return {**rest, **disputed, **agreed}

@@ -41,6 +41,8 @@ class Feature:
     """What its numbers stand for, if a sidecar says."""
     stored_dtype: str | None = None
     """The type of the numbers that its bytes hold, if a sidecar says."""
+    partition: str | None = None
+    """For a key of `key=value` folders, which no record stores: a digest of its values."""
 
     @property
     def length(self) -> int | None:
@@ -86,12 +88,17 @@ def feature_cells(feature: Feature) -> tuple[str, str, str, str, str, int]:
     """A cell for each of HEADINGS."""
     return (
         feature.name,
-        feature.type or "none",
+        (feature.type or "none") + (" key" if feature.partition else ""),
         span(feature.min_length, feature.max_length),
         span(feature.min_steps, feature.max_steps),
         span(feature.min_bytes, feature.max_bytes),
         feature.present,
     )
+
+
+def stored_names(schema: Schema) -> list[str]:
+    """All features but the partition keys, which are read only when they are named."""
+    return [name for name, feature in schema.items() if not feature.partition]
 
 
 def find_feature(schema: Schema, name: str) -> Feature:
@@ -111,8 +118,9 @@ def disagreement(fault: str, advice: str = "rename() can change a name") -> Requ
 
 def schema_from_json(document: Mapping[str, Any]) -> Schema:
     known = [field.name for field in fields(Feature)]  # A newer server may send more.
+    listed = {**document["features"], **document.get("partition_keys", {})}
     features = (
         Feature(**{name: feature[name] for name in known if name in feature})
-        for feature in document["features"].values()
+        for feature in listed.values()
     )
     return Schema(document["kind"], features, document["truncated"])

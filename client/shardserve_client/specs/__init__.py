@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..core.schema import Schema, find_feature
+from ..core.schema import Schema, find_feature, stored_names
 from ..errors import RequestError
 from .arrays import Audio, Tensor
 from .base import Binding, Output, Spec, spec_from_json, spec_to_json
@@ -47,7 +47,7 @@ def choose_specs(features: Features, schema: Schema, preset: Mapping[str, Spec])
             raise RequestError(
                 f"The records have more than {len(schema):,} keys, so name the features to read."
             )
-        features = preset or list(schema)
+        features = preset or stored_names(schema)
     if isinstance(features, str) or not isinstance(features, Iterable):
         raise RequestError(
             f"features must be a list of names or a dict of specs, not {features!r}."

@@ -15,15 +15,31 @@ def choose_dataset(catalog: Catalog, name: str | None, argument: str) -> str:
     """`name` is a full name or its last parts. `argument` is how the user would give it."""
     datasets = [entry.found for entry in catalog.entries.values()]
     if name is None:
-        matches = [found.name for found in datasets if not found.failure] or list(catalog.entries)
+        whole = _without_leaves(datasets)
+        matches = [f.name for f in whole if f.leaves or not f.failure] or [f.name for f in whole]
     else:
-        matches = _matches(datasets, name) or [catalog.entry(name).name]
+        matches = _matches_with_trees(datasets, name) or [catalog.entry(name).name]
     if len(matches) > 1:
         raise RequestError(
             f"The path holds several datasets: {', '.join(matches)}. Choose one with {argument}, "
             "or join them all as NAME=PATH."
         )
     return matches[0]
+
+
+def _without_leaves(datasets: list[Found]) -> list[Found]:
+    leaves = {leaf.name for found in datasets for leaf in found.leaves}
+    return [found for found in datasets if found.name not in leaves]
+
+
+def _matches_with_trees(datasets: list[Found], name: str) -> list[str]:
+    """A name that led to one dataset before there were trees still leads to its records."""
+    before = _matches([found for found in datasets if not found.leaves], name)
+    now = _matches(_without_leaves(datasets), name)
+    if len(before) != 1:
+        return now or before
+    same = (f.name for f in datasets if [leaf.name for leaf in f.leaves] == before)
+    return [tree for tree in same if tree in now and name != before[0]] or before
 
 
 def _matches(datasets: list[Found], name: str) -> list[str]:

@@ -19,14 +19,16 @@ from shardserve.storage.object_store import ObjectStore, split_url
 from shardserve.storage.protocol import File, Storage, Unlisted, read_whole
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
-from . import files, former, lint, naming
+from . import files, former, lint, naming, trees
 from .collector import paused_collector
 from .files import ShardFile, Skipped, choose_shards, named_file
 from .grouping import group_files
+from .partitions import partition_of
 from .splits import words_in
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
+_TREE_WARNINGS = 10
 _SPLIT_SIDECARS = ("dataset_info.json", "shardserve.json")
 _SIDECARS = re.compile(r"(features|dataset_info|(.+\.)?shardserve)\.json|.+\.labels\.txt", re.S)
 
@@ -47,6 +49,8 @@ class Found:
     """Other names that a release gave to these same files. No other dataset has them."""
     formerly_in: tuple[str, ...] = ()
     """If no release gave its name, the datasets that its files were in."""
+    leaves: tuple["Found", ...] = field(default=(), compare=False, repr=False)
+    """For a tree of partitions, the datasets that it joins. Its shards are theirs."""
 
     def is_in_scope(self, patterns: Sequence[str] | None) -> bool:
         """Whether a token with these patterns may read it.
@@ -56,6 +60,8 @@ class Found:
         """
         if patterns is None or self.name in patterns:
             return True
+        if self.leaves:
+            return all(leaf.is_in_scope(patterns) for leaf in self.leaves)
         return all(
             any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
             for name in self.formerly_in or [self.name]
@@ -96,8 +102,11 @@ def discover(sources: Iterable[str]) -> Discovery:
     sidecars: dict[Path, list[File]] = {}
     failed: dict[str, Found] = {}
     renamed: dict[str, str] = {}
-    for source in sources:
-        name, path = split_source(source)
+    partitioned: list[tuple[_Listing, list[trees.Leaf]]] = []
+    given = list(map(split_source, sources))
+    repeated = naming.repeated(name for name, _ in given if name)
+    for given_name, path in given:
+        name = given_name
         try:
             listing = _list(path, discovery.skipped)
             sidecars |= {
@@ -116,11 +125,13 @@ def discover(sources: Iterable[str]) -> Discovery:
             renamed[listing.name] = listing.former_name
         if name := name or listing.name:
             shards = [shard for shards in listing.folders.values() for shard in shards]
-            if name in named and not split_source(source)[0]:
+            if name in named and not given_name:
                 raise _name_clash(name)
-            named[name] += _in_order(shards)
+            named[name] += _with_keys(_in_order(shards), listing.root, name in repeated)
         else:
-            discovery.datasets += _by_folder(listing, sidecars)
+            datasets, leaves = _by_folder(listing, sidecars)
+            discovery.datasets += datasets
+            partitioned.append((listing, leaves))
     for name, shards in named.items():
         if name not in failed:
             before = (renamed[name],) if name in renamed else ()
@@ -134,9 +145,11 @@ def discover(sources: Iterable[str]) -> Discovery:
     for name, found in failed.items():  # A folder `train` may lie beside `train.tfrecord`.
         is_taken = name in listed and found.failure and found.failure.code == "unreadable"
         discovery.datasets.append(replace(found, name=f"{name}.folder") if is_taken else found)
+    first_names = [found.name for found in discovery.datasets]
     discovery.datasets = _without_clashes(discovery.datasets)
     for name in naming.repeated(found.name for found in discovery.datasets):
         raise _name_clash(name)
+    discovery.datasets += _trees(partitioned, discovery.datasets, first_names)
     discovery.datasets = natsorted(discovery.datasets, key=lambda found: found.name)
     return discovery
 
@@ -186,6 +199,57 @@ def _without_clashes(datasets: list[Found]) -> list[Found]:
         replace(found, former_names=tuple(n for n in found.former_names if n not in unusable))
         for found in datasets
     ]
+
+
+def _trees(
+    partitioned: list[tuple[_Listing, list[trees.Leaf]]],
+    datasets: list[Found],
+    first_names: list[str],
+) -> list[Found]:
+    """The datasets of whole trees. They take no name that another has, or that a release gave."""
+    by_files = {
+        (name, found.shards[0].path.parent): found
+        for name, found in zip(first_names, datasets, strict=True)
+        if found.shards
+    }
+    taken = {name for found in datasets for name in (found.name, *found.formerly_in)}
+    joined = []
+    for listing, leaves in partitioned:
+        root = listing.root
+        lost = {trees.top_of(listing.parts(f)): e for f, e in reversed(listing.unlisted.items())}
+        for tree in trees.find_trees(leaves):
+            name = tree.name
+            while name in taken:
+                name += ".partitions"
+            taken.add(name)
+            members = [
+                by_files[leaf.name, root.joinpath(*leaf.folders[1:])] for leaf in tree.leaves
+            ]
+            shards = _in_order(shard for leaf in members for shard in leaf.shards)
+            sidecars = {file.path: file for leaf in members for file in leaf.sidecars}
+            warnings = list(dict.fromkeys(w for leaf in members for w in leaf.warnings))
+            if more := len(warnings[_TREE_WARNINGS:]):
+                warnings[_TREE_WARNINGS:] = [f"Its partitions have {more:,} more warnings."]
+            # Without a partition that cannot be listed, it would be shorter in silence.
+            failure = lost.get(tuple(tree.top))
+            joined.append(
+                Found(
+                    name,
+                    f"{root}:{tree.family}:partitions",
+                    [] if failure else _with_keys(shards, root),
+                    tree.warnings + warnings,
+                    list(sidecars.values()),
+                    failure,
+                    leaves=tuple(members),
+                )
+            )
+    return joined
+
+
+def _with_keys(shards: list[ShardFile], root: Path, with_root: bool = False) -> list[ShardFile]:
+    keys_of = functools.cache(partition_of)
+    keys = (keys_of(tuple(trees.folders_of(shard.path, root, with_root))) for shard in shards)
+    return [replace(s, partition=own) if own else s for s, own in zip(shards, keys, strict=True)]
 
 
 def _name_clash(name: str) -> RequestError:
@@ -289,8 +353,10 @@ def _in_order(shards: Iterable[ShardFile]) -> list[ShardFile]:
 
 
 @paused_collector()
-def _by_folder(listing: _Listing, sidecars: dict[Path, list[File]]) -> list[Found]:
-    datasets = []
+def _by_folder(
+    listing: _Listing, sidecars: dict[Path, list[File]]
+) -> tuple[list[Found], list[trees.Leaf]]:
+    datasets, leaves = [], []
     for folder, held in listing.folders.items():
         if not held:
             continue
@@ -312,7 +378,9 @@ def _by_folder(listing: _Listing, sidecars: dict[Path, list[File]]) -> list[Foun
                 name, f"{listing.root}:{family}", members, group.warnings + _warnings(members)
             )
             datasets.append(replace(found, former_names=was_in * is_whole, formerly_in=was_in))
-    return datasets
+            stem = group.stem if group.shard_set else ""
+            leaves.append(trees.Leaf(name, parts, group.label, stem))
+    return datasets, leaves
 
 
 def _warnings(shards: list[ShardFile]) -> list[str]:

@@ -19,7 +19,7 @@ from shardserve_client.specs import Spec
 from . import manifest
 from .discovery import Found
 from .indexer import Indexer, Interrupted, Shard
-from .schema import Contents
+from .schema import Contents, join_contents
 from .snapshot import Snapshot, take_snapshot
 
 Status = Literal["indexing", "ready", "damaged", "failed"]
@@ -86,7 +86,7 @@ def index_entries(
     """
 
     def submit(entry: Entry) -> Iterator[_Indexed]:
-        if known[entry.name]:
+        if known[entry.name] or entry.name in joined:
             return
         fits = entry.size <= settings.cache_size
         for number, file in enumerate(entry.found.shards):
@@ -96,7 +96,11 @@ def index_entries(
     def gather(entry: Entry) -> Contents | ShardserveError:
         if contents := known[entry.name]:
             return contents
-        if isinstance(gathered := _gather(entry, results, cancelled), Contents):
+        if entry.name in joined:
+            gathered = _join(entry.found, [of_leaves[leaf.name] for leaf in entry.found.leaves])
+        else:
+            gathered = _gather(entry, results, cancelled)
+        if isinstance(gathered, Contents):
             manifest.save(entry.found, gathered, cache)
         return gathered
 
@@ -110,8 +114,12 @@ def index_entries(
             return _as_failure(entry, error)
 
     known = {e.name: None if force else manifest.load(e.found, cache) for e in entries}
+    # A tree that is indexed with its leaves comes after them, and takes what they found.
+    trees = {e.name: {leaf.name for leaf in e.found.leaves} for e in entries if e.found.leaves}
+    joined = {name for name, leaves in trees.items() if leaves <= known.keys()}
+    of_leaves: dict[str, Contents | ShardserveError] = {}
     families: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: entry.name in trees):
         families[entry.found.family].append(entry)
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     threads = min(settings.threads, max(16, descriptors // _DESCRIPTORS_A_THREAD))
@@ -121,6 +129,7 @@ def index_entries(
         try:
             for family in families.values():
                 gathered = [(entry, gather(entry)) for entry in family]
+                of_leaves.update((entry.name, own) for entry, own in gathered if joined)
                 siblings = [own for _, own in gathered if isinstance(own, Contents)]
                 for entry, own in gathered:
                     if entry.outcome is None:
@@ -150,6 +159,18 @@ def _gather(
     except ShardserveError as error:
         failure = failure or error
     return failure or contents
+
+
+def _join(tree: Found, leaves: list[Contents | ShardserveError]) -> Contents | ShardserveError:
+    failures = (leaf for leaf in (tree.failure, *leaves) if isinstance(leaf, ShardserveError))
+    if failure := next(failures, None):
+        return failure
+    contents = join_contents([leaf for leaf in leaves if isinstance(leaf, Contents)], tree.shards)
+    try:
+        contents.kind()
+    except ShardserveError as error:
+        return type(error)(str(error), error.code)
+    return contents
 
 
 def _as_failure(entry: Entry, error: Exception) -> ShardserveError:

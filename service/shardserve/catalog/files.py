@@ -18,6 +18,7 @@ from shardserve_client.errors import ShardserveError
 from .collector import paused_collector
 from .index import PUBLISHED_FOLDER, published_name
 from .naming import is_named_like_a_shard, printable, without_compression
+from .partitions import Partition
 
 _SIDECARS = re.compile(
     r"\.(idx|index|tfindex|spec|json|pbtxt|crc|md5|sha\d+|dvc|md|rst|pdf|html?|ya?ml|toml|lock)$"
@@ -54,6 +55,8 @@ class ShardFile:
     is_empty: bool = False
     published: File | None = field(default=None, compare=False)
     """Its index, if one lies beside it."""
+    partition: Partition = ()
+    """Its keys, in a dataset that joins partitions."""
 
     @property
     def path(self) -> Path:

@@ -9,6 +9,7 @@ from shardserve.formats.tally import NO_RANGE, FeatureTally, Range, Tally, widen
 from shardserve_client.core.schema import RECORD, Feature, RecordKind, Schema, ValueType
 from shardserve_client.errors import DataError
 
+from .files import ShardFile
 from .indexer import Shard
 
 StoredKey = tuple[bytes, bool]
@@ -63,6 +64,22 @@ class Contents:
         plain, sequences = self.tallies["example"], self.tallies["sequence_example"]
         usual = sequences.with_lists < sequences.examples or plain.examples < sequences.examples
         return usual and plain.features.keys() <= sequences.features.keys()
+
+
+def join_contents(parts: Sequence[Contents], files: Sequence[ShardFile]) -> Contents:
+    """What the parts hold together. `files` are all their shards, with their keys and in order."""
+    joined, shards = Contents(), {s.file.path: s for part in parts for s in part.shards}
+    for file in files:
+        shard = shards[file.path]
+        joined.shards.append(replace(shard, file=replace(shard.file, partition=file.partition)))
+    for part in parts:
+        for kind, tally in part.tallies.items():
+            joined.tallies.setdefault(kind, Tally()).merge(tally)
+            joined.first_of_kind.setdefault(kind, part.first_of_kind[kind])
+        for keys, label in part.first_with_keys.items():
+            if len(joined.first_with_keys) < _COMPARED_SHARDS:
+                joined.first_with_keys.setdefault(keys, label)
+    return joined
 
 
 def infer_schema(

@@ -21,6 +21,7 @@ from shardserve_client.specs import Spec, bind
 from .collector import paused_collector
 from .discovery import Found
 from .indexer import Shard
+from .key_columns import KeyColumns, KeyedReader
 from .reader import ColumnReader, Reader
 from .schema import Contents, StoredKey, infer_schema
 from .sidecars import refine
@@ -52,6 +53,10 @@ class Snapshot:
         return Description(self.name, self.fingerprint, self.records, self.schema, self.preset)
 
     @cached_property
+    def partition_keys(self) -> KeyColumns:
+        return KeyColumns(self.shards, self.schema)
+
+    @cached_property
     def _damaged(self) -> list[Shard]:
         """Found once, because each request asks, and there may be very many shards."""
         return [shard for shard in self.shards if shard.summary.damage_count]
@@ -76,9 +81,13 @@ class Snapshot:
             "damaged",
         )
 
-    def columns(self, layouts: Sequence[Layout], compact: bool = False) -> ColumnReader:
-        requests = [self._request(layout) for layout in layouts]
-        return ColumnReader(self.reader, requests, compact, self.tallies)
+    def columns(
+        self, layouts: Sequence[Layout], compact: bool = False
+    ) -> ColumnReader | KeyedReader:
+        keys = self.partition_keys
+        requests = [self._request(layout) for layout in layouts if layout.key not in keys]
+        stored = ColumnReader(self.reader, requests, compact, self.tallies)
+        return stored if len(requests) == len(layouts) else KeyedReader(keys, layouts, stored)
 
     def _request(self, layout: Layout) -> Request:
         if layout.key is not None:
@@ -108,6 +117,9 @@ def take_snapshot(
     _refuse_other_formats(contents, skips_damage)
     schema, keys, schema_warnings = infer_schema(contents, family)
     schema, hinted, sidecar_warnings = _refine(found, schema, cache)
+    partition_keys = KeyColumns(contents.shards, schema)
+    schema = Schema(schema.kind, [*schema.values(), *partition_keys.features()], schema.truncated)
+    schema_warnings += partition_keys.warnings
     for name, spec in preset.items():
         try:
             bind(name, spec, schema)
@@ -115,10 +127,9 @@ def take_snapshot(
             raise DataError(f"The configured feature {name!r} does not fit: {error}") from None
     shards = contents.shards
     filled = [shard for shard in shards if shard.summary.records]
-    digests = "".join(shard.summary.digest for shard in filled)
     return Snapshot(
         name=found.name,
-        fingerprint=hashlib.sha256(digests.encode()).hexdigest()[:32],
+        fingerprint=fingerprint_of(found, filled),
         schema=schema,
         preset=preset or hinted,
         keys=keys,
@@ -128,6 +139,18 @@ def take_snapshot(
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
     )
+
+
+def fingerprint_of(found: Found, filled: Sequence[Shard]) -> str:
+    """That of some of a dataset's shards, which all have records.
+
+    A tree's covers its keys. That of one partition, or of NAME=PATH, was released without them.
+    """
+    text = "".join(shard.summary.digest for shard in filled)
+    partitions = [shard.file.partition for shard in filled] if found.leaves else []
+    if len(set(partitions)) > 1:
+        text += ascii(partitions)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _refuse_other_formats(contents: Contents, skips_damage: bool) -> None:

@@ -107,7 +107,7 @@ def progress(label: str, amount: type[ProgressColumn] = TaskProgressColumn) -> I
 
 
 def wait_with_progress(catalog: Catalog) -> None:
-    entries = list(catalog.entries.values())
+    entries = [entry for entry in catalog.entries.values() if not entry.found.leaves]
     if catalog.wait(0.1):
         return
     with progress("Indexing", DownloadColumn) as report:

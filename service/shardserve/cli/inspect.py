@@ -9,7 +9,7 @@ from typer import Option
 from shardserve.api.routes.datasets import DatasetInfo, SchemaInfo
 from shardserve.catalog import published
 from shardserve.catalog.catalog import Catalog
-from shardserve.catalog.snapshot import describe_damage
+from shardserve.catalog.snapshot import Snapshot, describe_damage
 from shardserve_client.core.schema import HEADINGS, feature_cells
 from shardserve_client.specs import choose_specs
 
@@ -45,6 +45,11 @@ def _list(catalog: Catalog, as_json: bool) -> None:
     say_harmless_skips(catalog)
 
 
+def _without_trees(catalog: Catalog) -> list[Snapshot]:
+    """A tree's shards are those of its leaves."""
+    return [s for s in snapshots_of(catalog) if not catalog.entries[s.name].found.leaves]
+
+
 def ls(sources: options.Sources, as_json: options.AsJson = False) -> None:
     """List the datasets that `serve` would offer, and the files that it would skip."""
     catalog = indexed_catalog(sources)
@@ -66,9 +71,7 @@ def index(
     _list(catalog, as_json)
     console.say(f"The indexes are in {catalog.cache.folder}.")
     if publish:
-        written = published.publish(
-            s for snapshot in snapshots_of(catalog) for s in snapshot.shards
-        )
+        written = published.publish(s for one in _without_trees(catalog) for s in one.shards)
         console.say(f"Published the index of {console.counted(written, 'new or changed shard')}.")
     conclude(catalog, fails_on_damage=True)
 
@@ -77,12 +80,17 @@ def count(sources: options.Sources, as_json: options.AsJson = False) -> None:
     """Count records: one number for one dataset, or a line for each."""
     catalog = indexed_catalog(sources)
     counts = {snapshot.name: snapshot.records for snapshot in snapshots_of(catalog)}
+    is_alone = sum(not entry.found.leaves for entry in catalog.entries.values()) == 1
     if as_json:
         datasets = [{"name": name, "records": records} for name, records in counts.items()]
-        console.print_json({"datasets": datasets, "total": sum(counts.values())})
+        total = sum(n for name, n in counts.items() if not catalog.entries[name].found.leaves)
+        console.print_json({"datasets": datasets, "total": total})
+    elif is_alone:
+        for records in set(counts.values()):  # A tree of one partition has the same.
+            print(records)
     else:
         for name, records in counts.items():
-            print(records if len(catalog.entries) == 1 else f"{records}\t{name}")
+            print(f"{records}\t{name}")
     conclude(catalog, fails_on_damage=True)
 
 
@@ -107,7 +115,7 @@ def verify(sources: options.Sources, as_json: options.AsJson = False) -> None:
     """Read every shard through, whatever is cached, and list all damage."""
     catalog = indexed_catalog(replace(sources, on_damage="fail"), force=True)
     _list(catalog, as_json)
-    for snapshot in [] if as_json else snapshots_of(catalog):
+    for snapshot in [] if as_json else _without_trees(catalog):
         for damage in snapshot.damage():
             print(describe_damage(*damage))
     conclude(catalog, fails_on_damage=True, has_listed_damage=True)

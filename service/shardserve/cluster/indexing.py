@@ -12,7 +12,8 @@ from .tasks import Cluster
 
 def index_shards(cluster: Cluster, catalog: Catalog, on_progress: Callable[[float], None]) -> None:
     """Each index is kept as it arrives, so a run that is stopped loses little."""
-    files = [file for entry in catalog.entries.values() for file in entry.found.shards]
+    datasets = [entry.found for entry in catalog.entries.values() if not entry.found.leaves]
+    files = [file for found in datasets for file in found.shards]
     wanted = [file for file in files if _needs_reading(catalog, file)]
     paths = filter(None, (file.source.local_path for file in wanted))
     one_of_each_folder = {path.parent: path for path in paths}

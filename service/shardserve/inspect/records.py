@@ -117,10 +117,13 @@ def _add_features(info: RecordInfo, snapshot: Snapshot, how: Presentation) -> No
         info.proto = tree.fields
         if tree.is_cut:
             info.cut[RECORD] = Cut(values=1)
-        return
-    stored = stored_features(record)
+    stored = {} if snapshot.schema.kind == "bytes" else stored_features(record)
     for name in how.features or snapshot.schema:
-        if (key := snapshot.keys[name]) in stored:
+        if name in snapshot.partition_keys:
+            if items := snapshot.partition_keys.value(name, info.index):
+                shown = [to_json(item) for item in items]
+                info.features[name], info.types[name] = shown, snapshot.schema[name].type
+        elif stored and (key := snapshot.keys[name]) in stored:
             try:
                 _add_feature(info, snapshot, name, Steps(key, stored[key]), key[1], how)
             except example.MalformedError:

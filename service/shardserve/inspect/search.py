@@ -39,7 +39,7 @@ def choose_records(snapshot: Snapshot, search: Search, page: range) -> tuple[int
             snapshot.fingerprint,
             where,
             text,
-            *((f.name, f.type) for f in snapshot.schema.values()),
+            *((f.name, f.type, f.partition) for f in snapshot.schema.values()),
         )
         selection = _searches.get(
             key, lambda: Filtered(filtered, _matches(snapshot, filtered, text))

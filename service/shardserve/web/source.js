@@ -11,7 +11,7 @@ export class Source {
   constructor(info, schema) {
     this.info = info;
     this.schema = schema;
-    this.features = new Map(Object.entries(schema.features));
+    this.features = new Map(Object.entries({ ...schema.features, ...schema.partition_keys }));
   }
 
   url(route, query = {}) {

@@ -109,6 +109,9 @@ class SchemaInfo(BaseModel):
     records: int
     kind: RecordKind
     features: dict[str, Feature]
+    partition_keys: dict[str, Feature] = Field(
+        {}, description="Features from `key=value` folders, which a batch has only if named."
+    )
     truncated: bool = Field(description="Whether the records have more keys than are listed.")
     preset: dict[str, dict[str, Any]] = Field(description="Specs that outrank the schema's own.")
     specs: dict[str, dict[str, Any]] = Field(description="What a plan without features gets.")
@@ -123,7 +126,8 @@ class SchemaInfo(BaseModel):
             fingerprint=snapshot.fingerprint,
             records=snapshot.records,
             kind=schema.kind,
-            features=dict(schema),
+            features={name: f for name, f in schema.items() if not f.partition},
+            partition_keys={name: f for name, f in schema.items() if f.partition},
             truncated=schema.truncated,
             preset={name: spec_to_json(spec) for name, spec in preset.items()},
             specs={name: spec_to_json(spec) for name, spec in specs.items()},

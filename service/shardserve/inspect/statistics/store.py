@@ -106,7 +106,7 @@ class StatisticsStore:
 
     def _path(self, computation: Computation) -> Path:
         snapshot = computation.snapshot
-        features = [(f.name, f.type) for f in snapshot.schema.values()]
+        features = [(f.name, f.type, f.partition) for f in snapshot.schema.values()]
         siblings = [(sibling.name, sibling.fingerprint) for sibling in computation.siblings]
         key = hashlib.sha256(ascii((snapshot.fingerprint, features, siblings)).encode())
         folder = self._catalog.cache.folder / f"statistics-v{FORMAT_VERSION}"

@@ -225,6 +225,7 @@ class Pin(Strict):
         pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|>[iuf][248])$",
         description="The type of the numbers that its bytes hold, for comparisons.",
     )
+    partition: str | None = Field(None, description="For a partition key, its values' digest.")
 
 
 class View(Strict):

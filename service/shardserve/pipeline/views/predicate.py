@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -60,12 +60,18 @@ class _Operand(NamedTuple):
 class Predicate:
     """A compiled expression: a function from the columns of its `layouts` to a mask."""
 
-    def __init__(self, text: str, schema: Schema, classes: Classes | None = None) -> None:
+    def __init__(
+        self, text: str, schema: Schema, classes: Classes | None = None, tree: Node | None = None
+    ) -> None:
         self._text, self._schema, self._classes = text, schema, classes or {}
         self._features: dict[str, Feature] = {}
         self._inside_any: set[_Values] | None = None
-        self._test = self._condition(parse(text))
+        self._test = self._condition(parsed := tree or parse(text))
         self.layouts = [layout_of(feature) for feature in self._features.values()]
+        keys = {name for name, feature in self._features.items() if feature.partition}
+        part = _on_keys(parsed, keys) if 0 < len(keys) < len(self._features) else None
+        self.on_keys = Predicate(text, schema, classes, part) if part else None
+        """Of an expression on both keys and stored features, what it demands of the keys alone."""
 
     def __call__(self, columns: Sequence[Column]) -> Mask:
         pairs = zip(self._features.values(), columns, strict=True)
@@ -282,6 +288,26 @@ class Predicate:
 
     def _fault(self, node: Node, problem: str) -> RequestError:
         return fault(self._text, node.at, problem)
+
+
+def _on_keys(node: Node, keys: Collection[str], is_negated: bool = False) -> Node | None:
+    """A condition on the keys alone that holds wherever the node, or its negation, does."""
+    if _names_only(node, keys):
+        return Node("not", None, node.at, (node,)) if is_negated else node
+    if node.kind == "not":
+        return _on_keys(node.parts[0], keys, not is_negated)
+    if node.kind not in ("and", "or"):
+        return None
+    parts = tuple(filter(None, (_on_keys(part, keys, is_negated) for part in node.parts)))
+    if (node.kind == "and") != is_negated:
+        return Node("and", None, node.at, parts) if parts else None
+    return Node("or", None, node.at, parts) if len(parts) == len(node.parts) else None
+
+
+def _names_only(node: Node, names: Collection[str]) -> bool:
+    if node.kind == "name":
+        return node.value in names
+    return all(_names_only(part, names) for part in node.parts)
 
 
 def _each(tests: Sequence[_Test], columns: _Columns) -> Iterator[Mask]:

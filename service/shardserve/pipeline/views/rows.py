@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +72,8 @@ class RowTable(Table):
         self._raw = {name: np.dtype(item) for name, item in rows.raw.items()}
         self.key, self.snapshots, self.classes = key, table.snapshots, table.classes
         schema, self.preset = cut_features(table.schema, table.preset, rows)
+        for name in filter(table.is_key, rows.spans):
+            raise RequestError(f"{name!r} is a partition key, so {rows.name} cannot cut it.")
         if subset.count > max(table.records, MAX_SCAN):
             raise RequestError(
                 f"This mix has {subset.count:,} records, too many to make {rows.name} of. Make "
@@ -113,6 +116,21 @@ class RowTable(Table):
         return origins._replace(steps=spots.steps, record_steps=spots.lengths)
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
+        are_keys = [self._table.is_key(layout.key) for layout in layouts]
+        if not any(are_keys):
+            return self._stored_reader(layouts, compact)
+        others = [layout for layout, is_key in zip(layouts, are_keys, strict=True) if not is_key]
+        read_keys = self._table.reader(list(compress(layouts, are_keys)), compact)
+        read_others = self._stored_reader(others, compact)
+
+        def read(numbers: Numbers) -> list[Column]:
+            keys = iter(read_keys(self._selection.records(self._spots(numbers).positions)))
+            stored = iter(read_others(numbers) if others else ())
+            return [next(keys if is_key else stored) for is_key in are_keys]
+
+        return read
+
+    def _stored_reader(self, layouts: Sequence[Layout], compact: bool) -> Read:
         loose = list(map(self._as_stored, layouts))
         read_whole = self._table.reader(loose, compact)
         takes_pieces = bool(layouts) and all(layout.key is not None for layout in layouts)

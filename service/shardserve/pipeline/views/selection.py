@@ -93,6 +93,22 @@ class Listed(Selection):
         return self._records[positions]
 
 
+class Spans(Selection):
+    """Ranges of records, end to end."""
+
+    def __init__(self, firsts: Numbers, lengths: Numbers) -> None:
+        self._starts = offsets_of(lengths)
+        self._shifts = firsts - self._starts[:-1]
+        self.count = int(self._starts[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self._starts.nbytes + self._shifts.nbytes
+
+    def records(self, positions: Numbers) -> Numbers:
+        return positions + self._shifts[np.searchsorted(self._starts, positions, "right") - 1]
+
+
 class Filtered(Selection):
     """The parent's positions where the masks, end to end, are true; kept as a bit for each."""
 

@@ -22,6 +22,7 @@ from .feature_column import FeatureColumn, is_single, layout_of
 from .ops import Indices, Op, Rename, Sample, Slice, Split, Where, key_of
 from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate
+from .pruning import KeyTest, are_keys
 from .selection import Everything, Numbers, Scrambled, Selection, Sliced
 from .stored_filter import filtered
 from .tables import RenamedTable, Table
@@ -101,13 +102,25 @@ class Subset:
                 f"This part of a mix has {self.count:,} records, too many to choose among. "
                 "Filter, sample or split the mix before slicing it."
             )
-        masks = partial(self._masks, op, last)
-        return filtered(self.table, self.selection, key_of(self.key, op.key), masks)
+        subset = self
+        if isinstance(op, Split) and are_keys(self.table, (test := self._group_test(op))[0]):
+            return KeyTest(self.table, *test).select(self.selection)
+        if isinstance(op, Where) and any(f.partition for f in self.table.schema.values()):
+            predicate = self._predicate(op.expression, last)
+            if are_keys(self.table, predicate.layouts):
+                return KeyTest(self.table, predicate.layouts, predicate).select(self.selection)
+            if part := predicate.on_keys:
+                passing = KeyTest(self.table, part.layouts, part).select(self.selection)
+                subset = replace(self, selection=passing)
+        masks = partial(subset._masks, op, last)
+        return filtered(self.table, subset.selection, key_of(self.key, op.key), masks)
 
     def _masks(self, op: Where | Sample | Split, last: _Predicates) -> Iterator[Mask]:
         if isinstance(op, Sample):
             return self._sample(op, last)
-        return self._matches(op.expression, last) if isinstance(op, Where) else self._groups(op)
+        if isinstance(op, Split):
+            return self._scan(*self._group_test(op))
+        return self._matches(op.expression, last)
 
     def _slice(self, op: Slice) -> Selection:
         if op.step == 0:
@@ -123,19 +136,28 @@ class Subset:
         return self.selection.listed(positions.copy())
 
     def _matches(self, expression: str, last: _Predicates) -> Iterator[Mask]:
+        predicate = self._predicate(expression, last)
+        executor.reserve(size := _parsed_bytes(expression))
+        if are_keys(self.table, predicate.layouts):
+            yield from KeyTest(self.table, predicate.layouts, predicate).masks(self.selection)
+        else:
+            yield from self._scan(predicate.layouts, predicate)
+        executor.reserve(-size)
+
+    def _predicate(self, expression: str, last: _Predicates) -> Predicate:
         schema, classes = self.table.schema, self.table.classes
         traits = [
-            (layout_of(f), f.type, is_single(f), f.class_names, f.stored_dtype)
+            (layout_of(f), f.type, is_single(f), f.class_names, f.stored_dtype, not f.partition)
             for f in schema.values()
         ]
-        executor.reserve(size := min(32 * len(expression), 512 << 20))
+        executor.reserve(size := _parsed_bytes(expression))
         if (key := key_of(traits, classes, schema._conflicts)) not in last:
             last.clear()
             last[key] = Predicate(expression, schema, classes)
-        yield from self._scan(last[key].layouts, last[key])
         executor.reserve(-size)
+        return last[key]
 
-    def _groups(self, op: Split) -> Iterator[Mask]:
+    def _group_test(self, op: Split) -> tuple[list[Layout], Callable[[Sequence[Column]], Mask]]:
         feature = find_feature(self.table.schema, str(op.by))
         start, stop = _bounds(op, 1 << 53)
 
@@ -143,7 +165,7 @@ class Subset:
             points = FeatureColumn(feature, columns[0]).hashes(op.seed) >> np.uint64(11)
             return (points >= start) & (points < stop)
 
-        return self._scan([layout_of(feature)], is_in_part)
+        return [layout_of(feature)], is_in_part
 
     def _sample(self, op: Sample, last: _Predicates) -> Iterator[Mask]:
         """Exactly the fraction: those candidates that a permutation of them puts first."""
@@ -168,6 +190,10 @@ class Subset:
         """`work` on the columns of every record, a chunk at a time, in order."""
         read, scan = self.table.reader(layouts), Scan(self.table, len(layouts))
         return scan.map(lambda records: work(read(records)), self.count, self.selection.records)
+
+
+def _parsed_bytes(expression: str) -> int:
+    return min(32 * len(expression), 512 << 20)
 
 
 def _bounds(op: Split, size: int) -> tuple[int, int]:

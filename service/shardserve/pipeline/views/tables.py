@@ -68,6 +68,13 @@ class Table:
     def records(self) -> int:
         return sum(snapshot.records for snapshot in self.snapshots)
 
+    def is_key(self, name: str | None) -> bool:
+        """Whether any of the snapshots has the feature as a partition key."""
+        if name is None or name not in self.schema:
+            return False
+        pairs = zip(self.snapshots, self.stored_names(name), strict=True)
+        return any(stored in snapshot.partition_keys for snapshot, stored in pairs)
+
     def bytes_at_once(self) -> int:
         """The most that the storage lets one thread of a scan read in one call."""
         # Chunks must fit a small cache, or the threads would evict one another's ranges.
@@ -135,6 +142,11 @@ def _pinned(snapshot: Snapshot, pins: Mapping[str, Pin]) -> Snapshot:
     schema, changed, keys = snapshot.schema, {}, {}
     for name, pin in pins.items():
         feature = schema.get(name)
+        if pin.partition not in (None, feature and feature.partition):
+            raise MismatchError(
+                f"In {snapshot.name!r}, the key {name!r} does not have the values that it had: its "
+                "folders have been renamed. Open the dataset again."
+            )
         if pin.absent and not (feature and feature.present):
             if not feature or (feature.type, feature.feature_list) != (pin.type, pin.feature_list):
                 keys[name] = (name.encode(errors="backslashreplace"), pin.feature_list)
