@@ -29,7 +29,7 @@ import shardserve_client as ss
 from shardserve.catalog import indexer
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.reader import ColumnReader
-from shardserve.inspect.statistics.duplicates import find_duplicates
+from shardserve.inspect.statistics.compute import compute_profile
 from shardserve.settings import load_settings
 from shardserve.storage.cache import Cache
 from support import Server, command, example, framed, ids, wait_until, write_file
@@ -331,4 +331,4 @@ def test_statistics_are_not_drawn_from_a_damaged_index(tmp_path, cache):
         data = bytearray(index.read_bytes())
         data[12] ^= 1
         write_file(tmp_path / "new", data).replace(index)  # The map of the valid one lives on.
-        assert find_duplicates(snapshot, [], lambda: None).duplicates == 2
+        assert compute_profile(snapshot, lambda share: None).statistics.duplicates == 2

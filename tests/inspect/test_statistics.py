@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inspect_data import EMPTY_INTS, encoded
 
 from shardserve.catalog.catalog import Catalog
-from shardserve.inspect.statistics import compute, duplicates, store
+from shardserve.inspect.statistics import compute, hashes, store
 from shardserve.inspect.statistics.distributions import NumberSummary
 from shardserve.inspect.statistics.sketches import Counts
 from shardserve.pipeline import scan
@@ -98,6 +98,9 @@ def test_the_corpus_agrees_with_numpy(tf):
         for snapshot in map(catalog.snapshot, catalog.entries):
             stats, stored = obtain(snapshot), stored_steps(tf, snapshot)
             records = set(map(snapshot.reader.record, range(snapshot.records)))
+            if snapshot.schema.kind != "bytes":
+                parsed = map(tf.train.SequenceExample.FromString, records)
+                records = {message.SerializeToString(deterministic=True) for message in parsed}
             assert stats.duplicates == snapshot.records - len(records)
             for name, found in stats.features.items():
                 assert_agrees(found, stored[name], snapshot.records, snapshot.schema[name])
@@ -213,13 +216,10 @@ def test_duplicates_and_leaks_are_exact(tmp_path):
 
 
 def test_duplicates_of_a_huge_dataset_are_estimated(stats_of, monkeypatch):
-    monkeypatch.setattr(duplicates, "_MAX_RECORDS", 1000)
+    monkeypatch.setattr(hashes, "_MAX_RECORDS", 1000)
     monkeypatch.setattr(scan, "_MAX_CHUNK_RECORDS", 1 << 20)
     stats = stats_of([{"id": i % 3000} for i in range(4000)])
-    assert (stats.duplicates, stats.approximate) == (
-        pytest.approx(1000, 0.2),
-        ["duplicates", "shared"],
-    )
+    assert (stats.duplicates, stats.approximate) == (pytest.approx(1000, 0.2), ["duplicates"])
 
 
 def test_a_large_record_shortens_only_its_own_chunk(tmp_path):
@@ -238,9 +238,9 @@ def test_a_large_record_shortens_only_its_own_chunk(tmp_path):
 def test_the_cache(tmp_path, monkeypatch):
     shard, cache = write_shard(tmp_path / "a.tfrecord", [{"x": 0.1}, {"x": 2.0}]), tmp_path / "c"
     first = statistics_of(shard, cache_dir=cache)
-    (saved,) = cache.glob("statistics-v*/*.json")
+    (saved,) = cache.glob("statistics-v*/*.profile")
     with monkeypatch.context() as patch:
-        patch.delattr(store, "compute_statistics")
+        patch.delattr(store, "compute_profile")
         assert statistics_of(shard, cache_dir=cache) == first
     saved.write_bytes(saved.read_bytes()[:50])
     assert statistics_of(shard, cache_dir=cache) == first

@@ -18,7 +18,7 @@ _FEW_NUMBERS = 10
 def stats(
     sources: options.Sources, as_json: options.AsJson = False, ray: options.Ray = None
 ) -> None:
-    """Show statistics of every record, and warn of what looks wrong. A ~ marks an estimate."""
+    """Show statistics, compare splits, and warn of what looks wrong. A ~ marks an estimate."""
     documents = []
     with ray_cluster(ray) as cluster:
         catalog = indexed_catalog(sources, cluster)
@@ -37,8 +37,11 @@ def stats(
                 continue
             print_title(snapshot, snapshot.schema.kind, is_first=not place)
             _print_tables(statistics.features)
-            if statistics.warnings:
+            if statistics.warnings or statistics.comparisons:
                 print()
+            for name, comparison in statistics.comparisons.items():
+                if not statistics.shared[name]:  # Otherwise it is a warning.
+                    print(printable(comparison.summary))
             for warning in statistics.warnings:
                 print(printable(f"Warning: {warning.message}"))
     if as_json:

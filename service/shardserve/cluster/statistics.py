@@ -15,8 +15,7 @@ from shardserve.catalog.files import ShardFile
 from shardserve.catalog.indexer import Indexer, Shard
 from shardserve.catalog.reader import Reader
 from shardserve.catalog.snapshot import Snapshot
-from shardserve.inspect.statistics.features import ChunkSummary, summarize
-from shardserve.inspect.stored import read_columns
+from shardserve.inspect.statistics.compute import Chunk, summarize_chunk
 from shardserve.pipeline.scan import Scan
 from shardserve.pipeline.views.tables import StoredTable
 from shardserve.settings import load_settings
@@ -39,9 +38,7 @@ class _Part:
     """Counted from the first of these shards."""
 
 
-def summarize_chunks(
-    cluster: Cluster, snapshot: Snapshot
-) -> Iterator[tuple[int, list[ChunkSummary]]]:
+def summarize_chunks(cluster: Cluster, snapshot: Snapshot) -> Iterator[Chunk]:
     for chunks in cluster.map(_summarize_part, _parts(snapshot)):
         yield from chunks
 
@@ -67,7 +64,7 @@ def _parts(snapshot: Snapshot) -> Iterator[_Part]:
             )
 
 
-def _summarize_part(part: _Part) -> list[tuple[int, list[ChunkSummary]]]:
+def _summarize_part(part: _Part) -> list[Chunk]:
     settings = load_settings()
     cache = Cache(settings.cache_dir, settings.cache_size)
     shards = [Indexer(f, cache).run()[0] for f in part.files]
@@ -75,12 +72,7 @@ def _summarize_part(part: _Part) -> list[tuple[int, list[ChunkSummary]]]:
         if shard.summary.digest != expected:
             raise DataError(f"{shard.file.label} holds other records on a Ray node.", "changed")
     snapshot = replace(part.hollow, shards=shards, reader=Reader(shards, _forget, cache))
-    features = list(snapshot.schema.values())
-    columns = (read_columns(snapshot, features, np.arange(r.start, r.stop)) for r in part.chunks)
-    return [
-        (len(chunk), list(map(summarize, features, stored)))
-        for chunk, stored in zip(part.chunks, columns, strict=True)
-    ]
+    return [summarize_chunk(snapshot, np.arange(r.start, r.stop)) for r in part.chunks]
 
 
 def _forget(shard: Shard) -> None:

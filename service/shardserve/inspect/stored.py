@@ -1,7 +1,7 @@
 """Values as they are stored, valid or not: those of one record, or whole columns."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shardserve.pipeline.scan import Scan
 from shardserve.pipeline.views.selection import Numbers, Selection
 from shardserve.pipeline.views.tables import StoredTable
 from shardserve_client.core.columns import Array, Column, Layout, offsets_of
-from shardserve_client.core.schema import Feature, find_feature
+from shardserve_client.core.schema import Feature, ValueType, find_feature
 from shardserve_client.errors import DataError, NotFoundError, RequestError
 
 T = TypeVar("T")
@@ -71,8 +71,12 @@ class StoredColumn(NamedTuple):
     """One feature of a chunk of records."""
 
     column: Column
-    mistyped: int = 0
-    """Records whose values are not of the feature's usual type, and are left out."""
+    left_out: Mapping[int, Sequence[example.Values] | bytes] = {}
+    """By row: steps that are not of the feature's usual type, or bytes that are no Feature."""
+
+    @property
+    def mistyped(self) -> int:
+        return sum(not isinstance(found, bytes) for found in self.left_out.values())
 
     @property
     def counts(self) -> Array:
@@ -120,31 +124,32 @@ def read_columns(
 
 def _read_leniently(snapshot: Snapshot, feature: Feature, indices: Numbers) -> StoredColumn:
     key, type = snapshot.keys[feature.name], feature.type or "bytes"
-    values: list[Any] = []
-    counts: list[int] = []
-    step_counts, mistyped = [], 0
-    for index in indices.tolist():
+    rows = []
+    left_out: dict[int, Sequence[example.Values] | bytes] = {}
+    for row, index in enumerate(indices.tolist()):
         executor.checkpoint()
+        record, parts = snapshot.reader.record(index), None
         try:
-            parts = stored_features(snapshot.reader.record(index)).get(key)
+            parts = stored_features(record).get(key)
             steps = [] if parts is None else list(Steps(key, parts))
         except example.MalformedError:
-            steps = []
+            steps, left_out[row] = [], b"".join(parts or [record])
         if any(len(step.items) and step.type != type for step in steps):
-            steps, mistyped = [], mistyped + 1
-        if not steps and not feature.feature_list:
-            steps = [example.NO_VALUES]
-        step_counts.append(len(steps))
-        for step in steps:
-            counts.append(len(step.items))
-            values.extend(step.items)
+            steps, left_out[row] = [], steps
+        rows.append(steps if steps or feature.feature_list else [example.NO_VALUES])
+    return StoredColumn(column_of(rows, type, feature.feature_list), left_out)
+
+
+def column_of(rows: Sequence[Sequence[example.Values]], type: ValueType, is_list: bool) -> Column:
+    """The column of rows of steps. Unless it is a feature list, each row has one."""
+    steps = [step for row in rows for step in row]
+    values = [value for step in steps for value in step.items]
     if type == "bytes":
         sizes = np.array([len(value) for value in values], np.int64)
         column = Column(np.frombuffer(b"".join(values), np.uint8), sizes)
     else:
         column = Column(np.array(values, type))
-    column = column._replace(
-        counts=np.array(counts, np.int64),
-        steps=np.array(step_counts, np.int64) if feature.feature_list else None,
+    return column._replace(
+        counts=np.array([len(step.items) for step in steps], np.int64),
+        steps=np.array([len(row) for row in rows], np.int64) if is_list else None,
     )
-    return StoredColumn(column, mistyped)

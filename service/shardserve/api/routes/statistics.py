@@ -43,6 +43,7 @@ class StatisticsInfo(Statistics):
     records: int
     status: Literal["computing", "ready"]
     progress: float = Field(description="From 0 to 1.")
+    siblings: dict[str, int] = Field({}, description="The bytes of each sibling split.")
 
 
 @router.get(
@@ -54,10 +55,13 @@ async def get_statistics(
     response: Response,
     snapshot: TheSnapshot,
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the result.")] = 10,
+    compare: Annotated[
+        bool, Query(description="Compare with the sibling splits, which reads them too.")
+    ] = True,
 ) -> StatisticsInfo:
     """Statistics of every record. They are computed while somebody keeps asking."""
     store: StatisticsStore = request.state.statistics
-    computation = store.request(snapshot)
+    computation = store.request(snapshot, compare)
     if not computation.result:
         with contextlib.suppress(tasks.Computing):
             work = partial(store.compute, computation)
@@ -70,6 +74,7 @@ async def get_statistics(
         records=snapshot.records,
         status="ready" if result else "computing",
         progress=1 if result else computation.progress,
+        siblings={entry.name: entry.size for entry in store.siblings(snapshot)},
         **dict(result or {}),
     )
 

@@ -19,9 +19,13 @@ from .sketches import Bins, Counts, DistinctSketch
 
 TOP_VALUES = 20
 
-_KEPT_BYTES = 120
+KEPT_BYTES = 120
 _DIGEST_BYTES = 16
 _MAX_SKETCH_POINTS = 4096
+_FEWEST_POINTS = 64
+
+Points = tuple[list[float], list[int]]
+"""Numbers in rising order, and how many values each stands for."""
 
 
 class NumberSummary:
@@ -95,6 +99,19 @@ class NumberSummary:
         order = np.argsort(-times, kind="stable")
         return [TopValue(value=to_json(values[at]), count=int(times[at])) for at in order]
 
+    def points(self, count: int) -> Points:
+        return _points(self._table(), count)
+
+    def magnitudes(self, count: int) -> Points | None:
+        """The absolute values of all but zeros, unless a sketch has too few of those."""
+        values, times = self._table()
+        others = np.flatnonzero(values)
+        if len(others) < (1 if self.is_exact else _FEWEST_POINTS):
+            return None
+        sizes = np.abs(values[others].astype(np.float64))
+        nothing = Counts(sizes[:0], times[:0])
+        return _points(Counts.merged([Counts(sizes, times[others]), nothing]), count)
+
     def distribution(self) -> Distribution | None:
         if not self.count:
             return None
@@ -108,12 +125,17 @@ class NumberSummary:
         )
 
 
+def _points(table: Counts, count: int) -> Points:
+    values, times = table.thinned(count)
+    return values.astype(np.float64).tolist(), times.tolist()
+
+
 def shortened(values: Iterable[bytes]) -> list[bytes]:
     """A long value is known by its start, its hash and its size."""
     return [
         value
-        if len(value) <= _KEPT_BYTES
-        else value[:_KEPT_BYTES]
+        if len(value) <= KEPT_BYTES
+        else value[:KEPT_BYTES]
         + hashlib.sha256(value).digest()[:_DIGEST_BYTES]
         + len(value).to_bytes(4)
         for value in values
@@ -147,7 +169,11 @@ class StringSummary:
 
     def top(self) -> list[TopValue]:
         commonest = self._counts.most_common(TOP_VALUES)
-        return [TopValue(value=_shown(value), count=count) for value, count in commonest]
+        return [TopValue(value=shown(value), count=count) for value, count in commonest]
+
+    def commonest(self, count: int) -> dict[str, int]:
+        """By value, in hex."""
+        return {value.hex(): times for value, times in self._counts.most_common(count)}
 
 
 def _hashes(values: Collection[bytes]) -> Array:
@@ -156,7 +182,7 @@ def _hashes(values: Collection[bytes]) -> Array:
     return high << np.uint64(32) | low
 
 
-def _shown(value: bytes) -> Any:
-    if len(value) <= _KEPT_BYTES:
+def shown(value: bytes) -> Any:
+    if len(value) <= KEPT_BYTES:
         return to_json(value)
-    return show_start(value[:_KEPT_BYTES], int.from_bytes(value[-4:]))
+    return show_start(value[:KEPT_BYTES], int.from_bytes(value[-4:]))

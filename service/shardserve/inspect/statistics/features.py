@@ -12,10 +12,12 @@ from shardserve_client.core.schema import Feature
 from .. import media
 from ..stored import StoredColumn
 from .distributions import NumberSummary, StringSummary, shortened
+from .profile import FeatureSample
 from .report import FeatureStatistics, ImageStatistics
 from .sketches import Counts
 
 _SMALLEST_IMAGE = 24
+_SAMPLE_POINTS = 256
 
 
 @dataclass
@@ -42,6 +44,8 @@ def summarize(feature: Feature, stored: StoredColumn) -> ChunkSummary:
     if blank == len(per_record):  # As it mostly is, where there are thousands of keys.
         return result
     result.tallies["values"] = int(stored.counts.sum())
+    in_records = stored.counts if column.steps is None else np.diff(stored.row_ends(), prepend=0)
+    result.tallies["squares"] = int(np.square(in_records, dtype=np.int64).sum())
     # The records that are empty are put back at the end, once told from those that are missing.
     result.measure("lengths" if column.steps is None else "steps", per_record[per_record > 0])
     if column.steps is not None:
@@ -140,6 +144,19 @@ class FeatureSummary:
             sizes=measures["sizes"].distribution(),
             images=self._images(),
             approximate=approximate + ([] if self.values.is_exact else ["distinct", "top"]),
+        )
+
+    def sample(self) -> FeatureSample:
+        """The weight is Kish's effective sample size, with each record as one cluster."""
+        measures = {name: found for name, found in self._measures.items() if found.count}
+        points = {n: found.points(_SAMPLE_POINTS) for n, found in measures.items() if n != "sizes"}
+        if "numbers" in measures and (sizes := measures["numbers"].magnitudes(_SAMPLE_POINTS)):
+            points["magnitudes"] = sizes
+        return FeatureSample(
+            weight=self._tallies["values"] ** 2 / max(self._tallies["squares"], 1),
+            points=points,
+            strings=self._strings.commonest(_SAMPLE_POINTS),
+            is_partition_key=bool(self.feature.partition),
         )
 
     def _images(self) -> ImageStatistics | None:

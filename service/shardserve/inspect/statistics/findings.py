@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .duplicates import Duplicates
 from .features import FeatureSummary
 from .report import FeatureStatistics, Finding
 
@@ -14,7 +13,7 @@ def feature_findings(
 ) -> Iterator[Finding]:
     name = summary.feature.name
     if stats.mistyped:
-        share = _share(stats.mistyped, records)
+        share = share_of(stats.mistyped, records)
         message = f"The type of {name!r} varies: it is not {stats.type} in {share}."
         yield Finding(code="mixed_types", feature=name, message=message)
     if records and not stats.values and not stats.mistyped:
@@ -36,18 +35,14 @@ def feature_findings(
         yield Finding(code="sorted", feature=name, message=message)
 
 
-def duplicate_findings(copies: Duplicates, records: int) -> Iterator[Finding]:
-    about = "" if copies.is_exact else "about "
-    if copies.duplicates:
-        message = f"Duplicates of an earlier record: {about}{_share(copies.duplicates, records)}."
+def duplicate_findings(duplicates: int, records: int, is_exact: bool) -> Iterator[Finding]:
+    if duplicates:
+        about = "" if is_exact else "about "
+        message = f"Duplicates of an earlier record: {about}{share_of(duplicates, records)}."
         yield Finding(code="duplicates", message=message)
-    for name, count in copies.shared.items():
-        if count:
-            message = f"The split {name!r} also holds {about}{_share(count, records)}."
-            yield Finding(code="shared", message=message)
 
 
-def _share(count: int, records: int) -> str:
+def share_of(count: int, records: int) -> str:
     return f"{count:,} of the {records:,} records"
 
 

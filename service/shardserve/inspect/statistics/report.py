@@ -69,13 +69,53 @@ class FeatureStatistics(BaseModel):
     )
 
 
+class Overlay(Histogram):
+    """A histogram, with a sibling split's on the same axes."""
+
+    sibling_counts: list[int]
+
+
+class SharedValue(BaseModel):
+    """A bytes value that is common here or in a sibling split."""
+
+    value: Any
+    count: int | None = Field(description="Null if it is too rare to have been counted.")
+    sibling_count: int | None
+
+
+class FeatureComparison(BaseModel):
+    """One feature, here and in a sibling split."""
+
+    histograms: dict[str, Overlay] = Field(
+        description="Of `numbers`, and of `lengths`, `steps`, `sizes`, `images.width` and "
+        "`images.height` where those vary."
+    )
+    top: list[SharedValue]
+
+
+class Comparison(BaseModel):
+    """A dataset beside a sibling split. Drift is among the warnings."""
+
+    records: int = Field(description="In the sibling.")
+    summary: str = Field(examples=["Shares no records with 'clicks.eval'."])
+    features: dict[str, FeatureComparison] = {}
+
+
 class Finding(BaseModel):
     """A warning about the data."""
 
     code: Literal[
-        "mixed_types", "constant", "no_values", "not_finite", "sorted", "duplicates", "shared"
+        "mixed_types",
+        "constant",
+        "no_values",
+        "not_finite",
+        "sorted",
+        "duplicates",
+        "shared",
+        "drift",
     ]
     feature: str | None = None
+    sibling: str | None = Field(None, description="The split that it was compared with.")
     message: str
 
 
@@ -83,7 +123,8 @@ class Statistics(BaseModel):
     """The statistics of a dataset."""
 
     features: dict[str, FeatureStatistics] = {}
-    duplicates: int | None = Field(None, description="Records that repeat another byte for byte.")
+    duplicates: int | None = Field(None, description="Records with the values of an earlier one.")
     shared: dict[str, int] = Field({}, description="By sibling split, records that it has too.")
     approximate: list[str] = Field([], description="Those of the two above that are estimates.")
+    comparisons: dict[str, Comparison] = Field({}, description="By sibling split.")
     warnings: list[Finding] = []

@@ -12,12 +12,16 @@ from typing import Protocol, Self
 from shardserve.catalog.catalog import Entry
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.execution.executor import executor
+from shardserve.execution.memo import Memo
 from shardserve.storage.cache import Cache, CacheError
 
-from .compute import Summarizer, compute_statistics
+from .comparison import add_comparison
+from .compute import Summarizer, compute_profile
+from .profile import Profile
 from .report import Statistics
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_KEPT_BYTES = 64 << 20
 
 logger = logging.getLogger("shardserve")
 
@@ -54,6 +58,7 @@ class StatisticsStore:
         self._catalog = catalog
         self._summarizer = summarizer
         self._computations: dict[tuple[str, ...], Computation] = {}
+        self._profiles: Memo[Profile] = Memo(_KEPT_BYTES)
 
     def within(self, catalog: Datasets) -> Self:
         """A store that shares this one's work, but compares and names only those datasets."""
@@ -61,8 +66,9 @@ class StatisticsStore:
         store._catalog = catalog
         return store
 
-    def request(self, snapshot: Snapshot) -> Computation:
-        wanted = Computation(snapshot, self._siblings(snapshot))
+    def request(self, snapshot: Snapshot, compare: bool = True) -> Computation:
+        siblings = self.siblings(snapshot) if compare else []
+        wanted = Computation(snapshot, [self._catalog.snapshot(entry.name) for entry in siblings])
         known = self._computations.get(wanted.names)
         if known and (known.snapshot, known.siblings) == (snapshot, wanted.siblings):
             return known
@@ -72,31 +78,49 @@ class StatisticsStore:
     def compute(
         self, computation: Computation, report: Callable[[float], None] = lambda progress: None
     ) -> Statistics:
-        """Set the computation's result, from the cache folder or else from every record."""
+        """Set the computation's result. Each split is read once, whichever was asked about."""
+        family = [computation.snapshot, *computation.siblings]
+        sizes = [snapshot.reader.size + 1 for snapshot in family]
 
-        def on_progress(progress: float) -> None:
-            computation.progress = progress
-            report(progress)
-            executor.checkpoint()
+        def profile(number: int) -> Profile:
+            def on_progress(share: float) -> None:
+                computation.progress = (sum(sizes[:number]) + share * sizes[number]) / sum(sizes)
+                report(computation.progress)
+                executor.checkpoint()
 
-        path = self._path(computation)
-        if not (statistics := _load(path)):
-            executor.require_permit(StatisticsStore)
-            snapshot, siblings = computation.snapshot, computation.siblings
-            statistics = compute_statistics(snapshot, siblings, on_progress, self._summarizer)
-            try:
-                self._save(path, statistics)
-            except CacheError as error:
-                logger.warning("The statistics of %s are not kept. %s", snapshot.name, error)
+            return self._profile(family[number], on_progress)
+
+        own = profile(0)
+        lists = ("shared", "approximate", "comparisons", "warnings")
+        copies = {name: copy.copy(getattr(own.statistics, name)) for name in lists}
+        statistics = own.statistics.model_copy(update=copies)
+        for number, sibling in enumerate(computation.siblings, 1):
+            add_comparison(statistics, own, sibling.name, profile(number))
         computation.result = statistics
         return statistics
 
-    def _siblings(self, snapshot: Snapshot) -> list[Snapshot]:
+    def _profile(self, snapshot: Snapshot, on_progress: Callable[[float], None]) -> Profile:
+        """From the cache folder, or else from every record."""
+        path = self._path(snapshot)
+        with contextlib.suppress(OSError, ValueError):
+            return Profile.parse(path.read_bytes())
+
+        def compute() -> Profile:
+            profile = compute_profile(snapshot, on_progress, self._summarizer)
+            try:
+                self._save(path, profile)
+            except CacheError as error:
+                logger.warning("The statistics of %s are not kept. %s", snapshot.name, error)
+            return profile
+
+        return self._profiles.get(path, compute)
+
+    def siblings(self, snapshot: Snapshot) -> list[Entry]:
         """A dataset that a reload has removed has none."""
         entries = self._catalog.entries
         own = entries.get(snapshot.name)
         return [
-            self._catalog.snapshot(entry.name)
+            entry
             for entry in entries.values()
             if own
             and entry is not own
@@ -104,31 +128,16 @@ class StatisticsStore:
             and entry.status != "failed"
         ]
 
-    def _path(self, computation: Computation) -> Path:
-        snapshot = computation.snapshot
-        features = [(f.name, f.type, f.partition) for f in snapshot.schema.values()]
-        siblings = [(sibling.name, sibling.fingerprint) for sibling in computation.siblings]
-        key = hashlib.sha256(ascii((snapshot.fingerprint, features, siblings)).encode())
+    def _path(self, snapshot: Snapshot) -> Path:
+        schema = snapshot.schema
+        features = [(f.name, f.type, f.partition, f.max_length == 1) for f in schema.values()]
+        key = hashlib.sha256(ascii((snapshot.fingerprint, features)).encode())
         folder = self._catalog.cache.folder / f"statistics-v{FORMAT_VERSION}"
-        return folder / f"{key.hexdigest()[:32]}.json"
+        return folder / f"{key.hexdigest()[:32]}.profile"
 
-    def _save(self, path: Path, statistics: Statistics) -> None:
+    def _save(self, path: Path, profile: Profile) -> None:
         cache = self._catalog.cache
-        document = statistics.model_dump_json().encode()
         with cache.writing():
             path.parent.mkdir(parents=True, exist_ok=True)
             with cache.create(path) as file:
-                file.write(_checksum(document) + b"\n" + document)
-
-
-def _load(path: Path) -> Statistics | None:
-    with contextlib.suppress(OSError, ValueError):
-        checksum, document = path.read_bytes().split(b"\n", 1)
-        if checksum == _checksum(document):
-            return Statistics.model_validate_json(document)
-    return None
-
-
-def _checksum(document: bytes) -> bytes:
-    """A file's first line. Without it, a flipped digit would be served as true."""
-    return hashlib.sha256(document).hexdigest().encode()
+                file.write(profile.serialize())
