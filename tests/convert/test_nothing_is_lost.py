@@ -105,11 +105,16 @@ def test_times_in_different_units_are_not_joined(tmp_path):
         assert "[ms]" in said and "[us]" in said and "one unit" in said
 
 
-def test_columns_that_are_only_in_folder_names_are_mentioned():
-    table = pa.table({"year": [2020, 2021], "x": [1, 2]})
-    pq.write_to_dataset(table, "sales", partition_cols=["year"])
-    assert "Left out 'year'" in succeed("convert", "parquet", "sales", "--out", "out")
-    assert rows("x") == [1, 2]
+def test_columns_that_are_only_in_folder_names_are_kept():
+    table = pa.table({"city": ["a/b é", "z"], "year": [2020, None], "x": [1, 2]})
+    pq.write_to_dataset(table, "sales", partition_cols=["city", "year"])
+    assert "'year' is taken from" in succeed("convert", "parquet", "sales", "--out", "out")
+    assert (rows("x"), rows("city")) == ([1, 2], ["a/b é", "z"])
+    assert rows("year") == [[2020], []]
+    succeed("convert", "parquet", "sales", "--select", "c=city", "--out", "out", "--overwrite")
+    assert rows("c") == ["a/b é", "z"]
+    succeed("convert", "parquet", "sales/city=z", "--out", "out", "--overwrite")
+    assert (rows("x"), rows("city")) == ([2], ["z"])
 
 
 def test_arrow_list_views_keep_their_type():

@@ -12,7 +12,7 @@ from shardserve.catalog import indexer, reader
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
 from shardserve.settings import load_settings
-from support import example, ids, numbered, run_here, write_file, write_shard
+from support import Server, example, ids, numbered, run_here, write_file, write_shard
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 DAYS = [f"2026-01-0{day}" for day in (1, 2, 3)]
@@ -303,3 +303,45 @@ def test_a_partition_that_cannot_be_listed_fails_its_tree(clicks, monkeypatch):
     with pytest.raises(ss.ShardserveError, match=f"{DAYS[1]}.*Permission denied"):
         shardserve.open(clicks)
     assert "Error: clicks: " in run_here("ls", clicks).stderr
+
+
+def test_a_sample_reads_only_partitions_that_may_be_among_it(clicks, reads):
+    view = shardserve.open(clicks).sample(0, among=f'date == "{DAYS[1]}" and id < 35')
+    assert (len(view), sorted(reads)) == (45, list(range(20, 40)))
+
+
+def test_export_writes_the_keys_that_are_named(clicks, tmp_path):
+    def export(out, *flags):
+        where = ("--where", f'date == "{DAYS[1]}"', "--out", tmp_path / out)
+        return run_here("export", clicks, *where, *flags, check=True).stderr
+
+    assert "Left out the partition keys date, hour" in export("plain")
+    assert list(shardserve.open(tmp_path / "plain").schema) == ["id"]
+    export("keys", "--features", "date,hour")
+    ds = shardserve.open(tmp_path / "keys")
+    assert list(ds.specs()) == ["date", "hour"]
+    assert (column(ds, "hour")[9:11], set(column(ds, "date"))) == ([7, 10], {DAYS[1].encode()})
+    export("lines", "--features", "id,date", "--format", "jsonl")
+    (lines,) = (tmp_path / "lines").glob("*.jsonl")
+    assert json.loads(lines.read_text().splitlines()[0]) == {"id": 20, "date": DAYS[1]}
+
+
+@pytest.mark.slow
+def test_a_server_with_workers_serves_keys(clicks):
+    with Server(clicks, "--workers", 2) as server:
+        base = "/v1/datasets/clicks"
+        schema = server.http.get(f"{base}/schema").json()
+        # Released clients read whatever is in `features` by default.
+        assert list(schema["features"]) == list(schema["specs"]) == ["id"]
+        assert list(schema["partition_keys"]) == ["date", "hour"]
+        page = server.http.get(f"{base}/records", params={"where": "hour == 10", "search": "-02"})
+        assert page.json()["records"][0]["features"] == {
+            "id": [30],
+            "date": [DAYS[1]],
+            "hour": [10],
+        }
+        view = ss.Client(server.url).dataset("clicks").where("hour == 10")
+        assert column(view, "date", ss.Text())[::10] == DAYS
+        assert list(next(iter(view.batches(4)))) == ["id"]
+    stats = run_here("stats", f"c={clicks}", "--json", check=True)
+    assert '"hour"' in stats.stdout

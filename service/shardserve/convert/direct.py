@@ -34,7 +34,7 @@ from .reading import Reading, Report, readable
 from .shards import Sharding
 from .sources import by_split, class_folders, expand, files_in, name_of, recognise
 
-_VERSION = 3
+_VERSION = 4
 """Raised whenever a conversion's result changes, so that no older copy is served."""
 
 Reporting = Callable[[], AbstractContextManager[Report]]

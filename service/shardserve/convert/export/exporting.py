@@ -116,6 +116,8 @@ def export(
         raise refusal
     if format != "tfrecord" and sharding.compression == "zlib":
         raise RequestError(f"Only TFRecord has zlib compression; {format} can have gzip.")
+    if not features and (keys := list(snapshot.partition_keys.values)):
+        report.say(f"Left out the partition keys {', '.join(keys)}; name them in --features.")
     source: Applied | Records | Columns
     if chain is None:
         source = (Records if format == "tfrecord" else Columns)(snapshot, features)

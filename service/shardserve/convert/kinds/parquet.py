@@ -3,14 +3,17 @@
 A struct gives a feature for each field, and a list of lists gives a feature list.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from shardserve.catalog.partitions import Values, partition_of, values_of
+from shardserve.catalog.trees import folders_of
 from shardserve_client import Ragged
 from shardserve_client.core.columns import object_array, offsets_of
 from shardserve_client.errors import DataError
@@ -29,7 +32,8 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
     reading.expect_bytes(paths)
     chosen = parse_select(options.select)
     selected = list(dict.fromkeys(chosen.values()))
-    schemas = dict(_schemas(paths, selected)) if len(paths) > 1 else {}
+    keys = _partition_columns(paths)
+    schemas = dict(_schemas(keys, selected)) if len(paths) > 1 else {}
     require_one_unit(
         time
         for path, schema in schemas.items()
@@ -37,13 +41,15 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
         if field.name in selected or not selected
         for time in _times(path, field.name, field.type)
     )
-    for name in () if selected else _partition_columns(schemas):
-        reading.note(f"Left out {name!r}, which is only in the names of folders.")
 
     def records(path: Path) -> Iterator[list[bytes]]:
         before, size, start = reading.report.done, path.stat().st_size, 0
         with readable(path, pa.ArrowException):
-            for batch, share in _batches(path, selected):
+            for batch, share in _batches(path, selected, keys[path]):
+                for name, value in keys[path].items():
+                    if name not in batch.schema.names and (name in selected or not selected):
+                        reading.note(f"{name!r} is taken from the names of folders.")
+                        batch = batch.append_column(name, pa.repeat(value, len(batch)))
                 named = chosen or {name: name for name in batch.schema.names}
                 if not chosen and len(named) < batch.num_columns:
                     raise DataError(f"{path} has two columns of one name.")
@@ -66,11 +72,11 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
     yield from reading.each(records, paths)
 
 
-def _schemas(paths: Sequence[Path], names: list[str]) -> Iterator[tuple[Path, Any]]:
+def _schemas(keys: Mapping[Path, Collection[str]], names: list[str]) -> Iterator[tuple[Path, Any]]:
     """Those of the files that have rows."""
-    for path in paths:
+    for path, own in keys.items():
         with readable(path, pa.ArrowException):
-            yield from [(path, batch.schema) for batch, _ in islice(_batches(path, names), 1)]
+            yield from [(path, batch.schema) for batch, _ in islice(_batches(path, names, own), 1)]
 
 
 def _times(path: Path, name: str, type: Any) -> Iterator[Time]:
@@ -83,29 +89,40 @@ def _times(path: Path, name: str, type: Any) -> Iterator[Time]:
         yield from _times(path, inner, field.type)
 
 
-def _partition_columns(schemas: Mapping[Path, Any]) -> list[str]:
-    """Spark and Arrow write `year=2020/part.parquet`, and leave `year` out of the file."""
-    folders = {
-        folder
-        for path, schema in schemas.items()
-        for folder in path.parent.parts
-        if "=" in folder and folder.partition("=")[0] not in schema.names
+def _partition_columns(paths: Sequence[Path]) -> dict[Path, dict[str, Any]]:
+    """Each file's keys. Spark and Arrow write `year=2020/part.parquet`, and leave `year` out of it.
+
+    They are those below the folder that holds all the files, and those that it ends in.
+    """
+    whole = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
+    root = Path(os.path.commonpath([path.parent for path in whole]))
+    partitions = [partition_of(folders_of(path, root, with_root=True)) for path in whole]
+    columns = {name: _as_arrow(values) for name, values in values_of(partitions).items()}
+    return {
+        path: {name: column[number] for name, column in columns.items()}
+        for number, path in enumerate(paths)
     }
-    values = Counter(folder.partition("=")[0] for folder in folders)
-    return sorted(name for name, count in values.items() if count > 1)
 
 
-def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
-    """Each with the share of the file that has then been read."""
+def _as_arrow(values: Values) -> Any:
+    array = pa.array(values.items, mask=~values.present)
+    with contextlib.suppress(pa.ArrowInvalid):  # Unless it is not UTF-8.
+        return array.cast(pa.string()) if values.type == "bytes" else array
+    return array
+
+
+def _batches(path: Path, names: list[str], keys: Collection[str]) -> Iterator[tuple[Any, float]]:
+    """Each with the share of the file that has then been read. It need not store the `keys`."""
     with path.open("rb") as file:
         head = file.read(6)
     if head.startswith(b"PAR1"):
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            require_known("--select", "column", names, table.schema_arrow.names)
+            require_known("--select", "column", names, [*table.schema_arrow.names, *keys])
+            stored = [name for name in names if name in table.schema_arrow.names]
             about, done = table.metadata, 0
             size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
             step = rows_in_a_chunk(size // max(about.num_rows, 1))
-            for batch in table.iter_batches(step, columns=names or None):
+            for batch in table.iter_batches(step, columns=stored if names else None):
                 done += len(batch)
                 yield batch, done / about.num_rows
         return
@@ -117,7 +134,7 @@ def _batches(path: Path, names: list[str]) -> Iterator[tuple[Any, float]]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(source)
-        require_known("--select", "column", names, reader.schema.names)
+        require_known("--select", "column", names, [*reader.schema.names, *keys])
         done = 0
         for batch in batches:
             batch.validate(full=True)

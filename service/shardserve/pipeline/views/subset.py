@@ -140,6 +140,16 @@ class Subset:
         executor.reserve(size := _parsed_bytes(expression))
         if are_keys(self.table, predicate.layouts):
             yield from KeyTest(self.table, predicate.layouts, predicate).masks(self.selection)
+        elif part := predicate.on_keys:
+            layouts, may_pass = predicate.layouts, KeyTest(self.table, part.layouts, part)
+            read, scan = self.table.reader(layouts), Scan(self.table, len(layouts))
+
+            def test(records: Numbers) -> Mask:
+                if (mask := may_pass(records)).any():
+                    mask[mask] = predicate(read(records[mask]))
+                return mask
+
+            yield from scan.map(test, self.count, self.selection.records)
         else:
             yield from self._scan(predicate.layouts, predicate)
         executor.reserve(-size)
