@@ -17,6 +17,7 @@ from shardserve_client.core.lossless import MAX_EXACT_INTEGER
 from shardserve_client.core.schema import Feature, Schema, find_feature
 from shardserve_client.errors import RequestError, unknown_name
 
+from . import hints
 from .feature_column import FeatureColumn, layout_of, number_type
 from .syntax import COMPARISONS, Node, fault, parse
 from .tables import Classes
@@ -92,6 +93,8 @@ class Predicate:
             return self._call(node)
         if node.kind == "name":
             self._feature(node)
+        if node.kind == "literal":
+            raise self._fault(node, "this is not a condition; for several values write x in [1, 2]")
         raise self._fault(node, "this is not a condition; compare it with something, as in x > 0")
 
     def _call(self, node: Node) -> _Test:
@@ -239,7 +242,8 @@ class Predicate:
         executor.checkpoint()
         value = node.value
         if node.kind != "literal":
-            raise self._fault(node, "expected a number or a quoted string")
+            hint = node.kind == "name" and hints.for_name(self._text, node.at, value, self._schema)
+            raise self._fault(node, hint or "expected a number or a quoted string")
         name = value.decode(errors="replace") if isinstance(value, bytes) else None
         if name is not None and other.type == "int64" and name in other.pinned:
             return other.pinned[name]
@@ -251,7 +255,7 @@ class Predicate:
                 raise self._fault(node, f"classes {numbers} all have this name; use their numbers")
             return other.class_names.index(name)
         if other.type and isinstance(value, bytes) != (other.type == "bytes"):
-            needed = "a quoted string" if other.type == "bytes" else "a number"
+            needed = "a quoted string" if other.type == "bytes" else "a number, without quotes"
             raise self._fault(node, f"expected {needed}, to compare with {other.type} values")
         if other.type in _FLOATS:
             with np.errstate(over="ignore"):
@@ -278,9 +282,12 @@ class Predicate:
         if node.kind == "call" and node.value in _USAGE:
             raise self._fault(node, f"this cannot be used here; write it as {_USAGE[node.value]}")
         if node.kind != "name":
-            raise self._fault(node, "expected a feature's name")
+            advice = "; to test for several values, write 'in'" if node.kind == "list" else ""
+            raise self._fault(node, f"expected a feature's name{advice}")
         if node.value not in self._schema:
             problem = unknown_name("feature", node.value, self._schema)
+            if hint := hints.for_name(self._text, node.at, node.value, self._schema):
+                problem = f"{hint}. {problem}"
             raise fault(self._text, node.at, problem, "unknown_feature")
         if node.value not in self._classes:
             find_feature(self._schema, node.value)  # The sources of a mix may disagree on it.

@@ -16,6 +16,8 @@ from shardserve.execution.executor import executor
 from shardserve_client.core.expressions import TOKEN, literals_at, name_of, string_of
 from shardserve_client.errors import RequestError
 
+from . import hints
+
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 _MAX_LENGTH = 50_000_000
@@ -24,13 +26,6 @@ _MAX_TOKENS = 1 << 18
 _MAX_DEPTH = 40
 _SHORT_LIST = 16
 _SPACE = re.compile(r"\s*")
-_HINTS = {
-    "=": "write == to compare",
-    "&": "write 'and'",
-    "|": "write 'or'",
-    "!": "write 'not', or !=",
-    **dict.fromkeys("\"'`", "this quote is never closed"),
-}
 
 
 class Node(NamedTuple):
@@ -66,7 +61,7 @@ class _Parser:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._depth = self._tokens = self._listed = 0
+        self._depth = self._tokens = self._listed = self._before = 0
         self.token = self._token_at(0)
 
     def condition(self) -> Node:
@@ -74,7 +69,10 @@ class _Parser:
 
     def unexpected(self, wanted: str) -> RequestError:
         found = "the end" if self.token.kind == "end" else f"{self.token.value!r:.80}"
-        return fault(self._text, self.token.at, f"expected {wanted}, but found {found}")
+        return self._misplaced(self.token.at, f"expected {wanted}, but found {found}")
+
+    def _misplaced(self, at: int, problem: str) -> RequestError:
+        return fault(self._text, at, hints.for_syntax(self._text, at, self._before) or problem)
 
     def _joined(self, word: str, read: Callable[[], Node]) -> Node:
         parts = [read()]
@@ -119,6 +117,8 @@ class _Parser:
         self._advance()
         if kind != "name":
             return Node("literal", _value_of(text), at)
+        if self.token[:2] == ("symbol", "(") and (hint := hints.for_function(text)):
+            raise fault(self._text, at, f"there is no function {text!r:.80}; {hint}")
         if self._accept("("):
             return Node("call", text, at, self._items(")"))
         return Node("name", name_of(text), at)
@@ -150,6 +150,7 @@ class _Parser:
         return symbol
 
     def _advance(self) -> None:
+        self._before = self.token.at
         self.token = self._token_at(self.token.at + len(self.token.value))
 
     def _token_at(self, at: int) -> Node:
@@ -163,9 +164,8 @@ class _Parser:
         if at == len(self._text):
             return Node("end", "", at)
         if not (found := TOKEN.match(self._text, at)):
-            character = self._text[at]
-            hint = f"{character!r} has no meaning here; backticks quote a name that has it"
-            raise fault(self._text, at, _HINTS.get(character, hint))
+            problem = f"{self._text[at]!r} has no meaning here; backticks quote a name that has it"
+            raise self._misplaced(at, problem)
         return Node(str(found.lastgroup), found[0], at)
 
 
