@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.arguments import one_of, whole_number
-from ..core.columns import Column, Layout
+from ..core.columns import Array, Column, Layout
 from ..core.schema import Schema, find_feature
 from ..errors import RequestError, unknown_name
 from .base import Binding, Output, Spec, as_shape, as_tuple
 from .decoded import (
     Decodable,
+    Faults,
     arrange,
     clear_padding,
     default_item,
@@ -21,6 +22,7 @@ from .decoded import (
     values_layout,
 )
 from .raw import as_named_shape, as_stored_dtype, size_layouts
+from .split_bytes import is_split, may_be_one_byte
 
 MAX_PIXELS = 1 << 26
 """In one image, stored or made."""
@@ -199,10 +201,13 @@ class Image(Pixels):
         feature = find_feature(schema, key)
         stored = layout = values_layout(feature, self._tolerates_absence, self.ragged)
         dtype = np.dtype(self.stored_dtype).newbyteorder("=")
-        if self.stored_shape and feature.type in ("float32", "int64"):
-            # A list of numbers is one image, so its rows are those of a single value.
+        joins = self._joins_bytes and is_split(feature) and not self.ragged
+        is_list = self.stored_shape or (feature.max_length > 1 and not feature.feature_list)
+        if feature.type and (joins or (is_list and feature.type != "bytes")):
+            # A list of numbers or bytes is one image, so its rows are those of a single value.
             stored, layout = Layout(key, feature.type), Layout(key, "bytes", 1)
-            dtype = np.dtype(np.float32) if feature.type == "float32" else dtype
+            if self.stored_shape and feature.type == "float32":
+                dtype = np.dtype(np.float32)
         default = default_item(self.default, dtype, self._frame_shape, key)
         if default is not None and self._frame_shape is None:  # With no size to fill, one pixel.
             shape = self._shape_of(1, 1)
@@ -210,9 +215,31 @@ class Image(Pixels):
 
         def build(columns: Sequence[Column]) -> Output:
             items, faults, _ = read_decoded(columns)
-            return self._finish_pixels(arrange(layout, columns[0], items, faults, default), columns)
+            grouping = columns[0]
+            if joins:
+                grouping, items, faults = self._one_to_a_row(grouping, items, faults, dtype)
+            return self._finish_pixels(arrange(layout, grouping, items, faults, default), columns)
 
         return Binding((stored, *size_layouts(self.stored_shape or (), schema)), build, 3)
+
+    @property
+    def _joins_bytes(self) -> bool:
+        """Whether a row of single bytes is one image. Raw pixels could be one byte each."""
+        return not (self.stored_shape and may_be_one_byte(self.stored_shape, self.stored_dtype))
+
+    def _one_to_a_row(
+        self, column: Column, items: Array, faults: Faults, dtype: np.dtype[Any]
+    ) -> tuple[Column, Array, Faults]:
+        """The server sends an image for each row that has bytes; the others get a blank."""
+        assert column.counts is not None
+        rows = np.repeat(np.arange(count := len(column.counts)), column.counts)
+        if (column.counts != 1).any():
+            given, items = items, np.zeros((count, *items.shape[1:]), items.dtype)
+            if items.dtype == object:
+                items.fill(np.zeros(self._shape_of(0, 0), dtype))
+            items[rows] = given
+        by_row = {int(rows[item]): fault for item, fault in faults.items()}
+        return Column(items, present=column.counts > 0), items, by_row
 
 
 @dataclass(frozen=True, repr=False)

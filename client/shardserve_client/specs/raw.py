@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from ..errors import RequestError
 from .base import Binding, Output, as_tuple, memory_claim, require_possible
 from .decoded import BadValueError, Decodable, Faults, arrange, default_item, owners, values_layout
 from .numbers import numeric_dtype
+from .split_bytes import is_split, may_be_one_byte, one_to_a_row
 
 MAX_INFLATED_BYTES = 1 << 30
 MAX_INFLATED_BATCH_BYTES = 2 << 30
@@ -121,12 +122,17 @@ class Raw(Decodable):
 
     def _bind(self, key: str, schema: Schema) -> Binding:
         feature = find_feature(schema, key)
-        layout = values_layout(feature, self._tolerates_absence, self.ragged)
+        stored = layout = values_layout(feature, self._tolerates_absence, self.ragged)
+        if joins := self._joins(feature):
+            stored, layout = Layout(key, "bytes"), Layout(key, "bytes", 1)
+            feature = replace(feature, min_bytes=feature.length, max_bytes=feature.length)
         shape = self._fixed_shape(feature)
         default = self._default_item(key, shape)
         size = None if shape is None or self.compression else self._size(shape)
 
         def build(columns: Sequence[Column]) -> Output:
+            if joins:
+                columns = [one_to_a_row(columns[0]), *columns[1:]]
             data, sizes = packed_bytes(columns[0])
             if shape is not None and size is not None and not np.count_nonzero(sizes != size):
                 return self._finish(
@@ -139,7 +145,12 @@ class Raw(Decodable):
             items, faults = self._view_each(data, sizes, shapes, shape)
             return self._finish(arrange(layout, columns[0], items, faults, default))
 
-        return Binding((layout, *size_layouts(self.shape, schema)), build)
+        return Binding((stored, *size_layouts(self.shape, schema)), build)
+
+    def _joins(self, feature: Feature) -> bool:
+        """Whether a record's values are the bytes of one array."""
+        is_longer = self.compression or not may_be_one_byte(self.shape, self.stored_dtype)
+        return bool(is_longer) and is_split(feature) and not self.ragged
 
     def _size(self, shape: Shape) -> int:
         return math.prod(shape) * int(np.dtype(self.stored_dtype).itemsize)

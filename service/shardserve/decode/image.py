@@ -14,6 +14,7 @@ from shardserve_client.specs import Image, Video
 from shardserve_client.specs.decoded import owners
 from shardserve_client.specs.images import Pixels
 from shardserve_client.specs.raw import Shape, shapes_by_value
+from shardserve_client.specs.split_bytes import join_bytes
 
 from .augment import IDENTITY, Draws
 from .protocol import Decoded, Decoder, allocate, packed_values
@@ -23,6 +24,8 @@ P = TypeVar("P", bound=Pixels)
 
 _STORED_SIZE = slice(4, 6)
 """The fields of a `Transform` that give it."""
+_NOT_BYTES = "has numbers that are not bytes, from 0 to 255"
+_ADVICE = "if its numbers are pixels, give stored_shape"
 
 
 @dataclass
@@ -30,9 +33,8 @@ class _PixelDecoder(Decoder[P]):
     """The part that images and video share."""
 
     def __post_init__(self) -> None:
-        self._renderer = Renderer(
-            self.spec, self.layout.type, self.seed, self.view_key, self.is_shared
-        )
+        value_type = self.layout.type if self.spec.stored_shape else "bytes"
+        self._renderer = Renderer(self.spec, value_type, self.seed, self.view_key, self.is_shared)
         self._has_named_sizes = any(isinstance(n, str) for n in self.spec.stored_shape or ())
         self._is_flat = self.layout.width is None and not self.layout.keep_steps
 
@@ -54,24 +56,27 @@ class _PixelDecoder(Decoder[P]):
 
 
 class ImageDecoder(_PixelDecoder[Image]):
-    """Gives an item for each bytes value, or for each row's list of numbers."""
+    """Gives an item for each bytes value, or for each row's list of numbers or single bytes."""
 
     def accepts(self, other_layouts: Sequence[Layout]) -> bool:
-        is_list = bool(self.spec.stored_shape) and self._is_flat
-        return (self.layout.type == "bytes" or is_list) and super().accepts(other_layouts)
+        return (self.layout.type == "bytes" or self._is_flat) and super().accepts(other_layouts)
 
     def row_bytes(self) -> int:
         is_ragged = self.layout.type == "bytes" and self.layout.is_ragged
         return 0 if is_ragged else (self.layout.width or 1) * super().row_bytes()
 
     def decode(self, columns: Sequence[Column], cursors: Array) -> Decoded:
-        stored = columns[0]
+        stored, not_bytes = columns[0], dict[int, str]()
         if self.layout.type == "bytes":
+            if self._is_flat and self.spec._joins_bytes:
+                stored = join_bytes(stored)
             data, offsets = packed_values(stored)
         else:
             assert stored.counts is not None
             data = stored.values.astype(self.layout.type, copy=False)
             offsets, stored = offsets_of(stored.counts), Column(data, present=stored.counts > 0)
+            if not self.spec.stored_shape:
+                data, not_bytes = _as_bytes(data, offsets)
         batch = self._allocate(count := len(offsets) - 1)
         row_of = slots = np.arange(count)
         is_grouped = self.layout.type == "bytes" and (
@@ -84,11 +89,24 @@ class ImageDecoder(_PixelDecoder[Image]):
         images, transforms, faults = self._renderer.render(
             Requests(data, offsets[:-1], offsets[1:], own_cursors, shapes, batch, slots)
         )
+        if self.layout.type != "bytes" and not self.spec.stored_shape:
+            faults = {row: f"{fault}; {_ADVICE}" for row, fault in (faults | not_bytes).items()}
         if is_grouped:
             filled, firsts = np.unique(row_of, return_index=True)  # A row has its first image's.
             by_image, transforms = transforms, np.tile(IDENTITY, (len(cursors), 1))
             transforms[filled] = by_image[firsts]
         return Decoded(images if batch is None else batch, faults, stored, transforms=transforms)
+
+
+def _as_bytes(numbers: Array, offsets: Array) -> tuple[Array, dict[int, str]]:
+    """Numbers that are each a byte of an encoded image, and the faults of rows that are not."""
+    with np.errstate(invalid="ignore"):
+        data = numbers.astype(np.uint8)
+    wrong = np.flatnonzero(data != numbers)
+    rows = np.flatnonzero(np.diff(np.searchsorted(wrong, offsets))).tolist()
+    for row in rows:
+        data[offsets[row] : offsets[row + 1]] = 0  # So that it is not decoded.
+    return data, dict.fromkeys(rows, _NOT_BYTES)
 
 
 class VideoDecoder(_PixelDecoder[Video]):
