@@ -133,6 +133,8 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     cache_dir: Path = Field(default_factory=lambda: user_cache_path("shardserve"))
     cache_size: ByteSize = ByteSize(100 << 30)
+    min_fetch_size: ByteSize = ByteSize(16_000)
+    """The least mean size of records that a global shuffle requests from a store one by one."""
     on_damage: Literal["fail", "skip"] = "fail"
     threads: int = Field(default_factory=available_cores, ge=1, le=1024)
     workers: int = Field(1, ge=1, le=1024)

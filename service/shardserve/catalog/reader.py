@@ -20,6 +20,7 @@ from shardserve.formats.columns import ColumnSizes, Request, Tallies, parse_colu
 from shardserve.formats.framing import ENTRY, ENTRY_DTYPE, FRAMING_SIZE, HEADER_SIZE, checksum
 from shardserve.native import Status
 from shardserve.storage.cache import Cache
+from shardserve.storage.download import Extent, downloaded
 from shardserve.storage.fetcher import Fetcher, Spans
 from shardserve.storage.preload import Preloader
 from shardserve_client.core.columns import Column
@@ -55,6 +56,11 @@ class Place(NamedTuple):
     offset: int
     length: int
     checksum: int
+
+    @property
+    def extent(self) -> Extent:
+        start = self.offset + HEADER_SIZE
+        return self.shard.data.name, start, start + self.length
 
     def holds(self, record: bytes) -> bool:
         return len(record) == self.length and checksum(record) == self.checksum
@@ -100,7 +106,23 @@ class Reader:
 
     def fetch(self, indices: NDArray[np.int64]) -> bool:
         """Bring those records into the cache, and say whether any was missing."""
+        if parts := self.downloaded(indices):
+            indices = indices[[part is None for part in parts]]
         return self.fetcher.fetch(self._spans(indices))
+
+    def extents(self, indices: NDArray[np.int64]) -> list[Extent]:
+        """Where each of those records lies, without its framing."""
+        indices = np.ascontiguousarray(indices, np.int64)
+        found = np.empty((len(indices), 3), np.int64)
+        if (handle := self.handle) and native.kernels.locate(handle, indices, found):
+            shards = self._shards
+            return [(shards[which].data.name, start, stop) for which, start, stop in found.tolist()]
+        return [self.place(index).extent for index in indices.tolist()]
+
+    def downloaded(self, indices: NDArray[np.int64]) -> tuple[memoryview | None, ...]:
+        """Each record, if it has been downloaded for this batch. Empty if nothing has."""
+        parts = downloaded()
+        return tuple(map(parts.get, self.extents(indices))) if parts and self.fetcher.size else ()
 
     def fetch_ahead(self, indices: NDArray[np.int64], is_awaited: bool) -> None:
         """The same for records that will be read soon. Numbers out of range are ignored."""
@@ -162,6 +184,8 @@ class Reader:
 
     def _valid_record(self, index: int, place: Place) -> bytes | None:
         data, start = place.shard.data, place.offset + HEADER_SIZE
+        if (parts := downloaded()) and place.holds(record := bytes(parts.get(place.extent, b""))):
+            return record
         for _ in range(2):  # A disk or a network mount may get it right the second time.
             if place.holds(record := _read_at(data.path, start, place.length)):
                 return record
@@ -226,7 +250,8 @@ class ColumnReader:
             size = self._sizes.most(rows, reader.size_of(indices))
         claim(size + rows * _ROW_BYTES)
         if reader.handle is None:
-            reader.fetch(indices)
+            if not downloaded():  # Otherwise the rest were found in the cache.
+                reader.fetch(indices)
             return self.read_with_protobuf(indices)
         result = self.read_natively(indices)  # Before any fetch, so cached data costs no more.
         if isinstance(result, Fault) and result.status is Status.MISSING:
@@ -261,8 +286,9 @@ class ColumnReader:
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | Fault:
         assert self._reader.handle is not None
+        in_memory = self._reader.downloaded(indices)
         result = native.kernels.read_batch(
-            self._reader.handle, self._compiled, indices, self._compact, np.frombuffer
+            self._reader.handle, self._compiled, indices, self._compact, np.frombuffer, in_memory
         )
         if isinstance(result, tuple):
             return Fault(Status(result[0]), result[1])

@@ -42,6 +42,10 @@ def serve(
         str | None,
         Option(metavar="BYTES", help="For decoded images [a quarter of memory, up to 4GiB]."),
     ] = None,
+    min_fetch_size: Annotated[
+        str | None,
+        Option(metavar="BYTES", help="Shuffle records so large straight from a store [16kB]."),
+    ] = None,
     stall_seconds: Annotated[
         float | None, Option(metavar="N", help="Drop a reader that pauses for so long [60].")
     ] = None,

@@ -166,6 +166,12 @@ class Executor:
             self._dispatch()
         return task
 
+    def reserve_ahead(self, size: int) -> Task[None] | None:
+        """Hold bytes that will be needed soon, until `release`; or None if there is no room to."""
+        holder: Task[None] = Task(lambda: None, False, None)
+        with self._lock:
+            return holder if self._charge(holder, size) else None
+
     def submit_part(self, work: Callable[[], T]) -> Task[T]:
         """Offer a part of the current task to idle threads. Set `is_released` to withdraw it."""
         task = Task(work, False, _this_thread.task)

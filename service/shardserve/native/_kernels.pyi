@@ -27,9 +27,13 @@ def read_batch(
     numbers: NDArray[np.int64],
     compact: bool,
     make_array: Callable[..., Any],
+    in_memory: tuple[memoryview | None, ...] = (),
     /,
 ) -> list[tuple[Any, ...]] | tuple[int, int]:
-    """The parts of each column, or else a `Status` and the row at fault."""
+    """The parts of each column, or else a `Status` and the row at fault.
+
+    `in_memory` is empty, or has for each row its record, or None to read it from its file.
+    """
 
 def read_frames(
     shards: Handle,
@@ -44,6 +48,9 @@ def read_frames(
 
 def stored_size(shards: Handle, numbers: NDArray[np.int64], /) -> int | None:
     """The bytes of those records, framing included; None if one cannot be looked up."""
+
+def locate(shards: Handle, numbers: NDArray[np.int64], out: NDArray[np.int64], /) -> bool:
+    """Fill each row of `out` with a record's shard, start and stop; False if one is not found."""
 
 def resample(*arrays: NDArray[Any]) -> None:
     """Takes the source, the array to fill, the rows' places and weights, and the columns'."""

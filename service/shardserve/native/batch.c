@@ -172,7 +172,11 @@ Status batch_read(Batch *batch, Shards *shards) {
     for (size_t row = 0; status == OK && row < batch->rows; row++) {
         batch->failed_row = row;
         status = shards_locate(shards, batch->numbers[row], &places[row]);
-        if (status == OK) total += places[row].entry.length + FRAMING_SIZE;
+        if (status != OK) break;
+        total += places[row].entry.length + FRAMING_SIZE;
+        const Span *copy = batch->copies ? &batch->copies[row] : NULL;
+        if (copy && copy->at && (size_t)(copy->end - copy->at) == places[row].entry.length)
+            places[row].copy = copy->at;
     }
     if (status == OK) {
         long began = shards_begin_reads(shards, places, batch->rows);

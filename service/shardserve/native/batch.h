@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     const int64_t *numbers;
     size_t rows;
+    const Span *copies; /* If not null, for each row, its record in memory or an empty span. */
     const Request *requests;
     Column *columns;
     size_t column_count;

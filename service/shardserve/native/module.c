@@ -258,18 +258,53 @@ static PyObject *export_columns(Batch *batch, PyObject *make_array) {
     return columns;
 }
 
+/* The contents of a tuple of buffers and Nones, which stay exported until `copies_free`. */
+typedef struct {
+    Py_buffer *views;
+    Span *spans;
+    size_t count;
+} Copies;
+
+static bool copies_take(Copies *copies, PyObject *tuple, size_t rows) {
+    if (!tuple || !PyTuple_Size(tuple)) return true;
+    if ((size_t)PyTuple_Size(tuple) != rows) return false;
+    copies->views = calloc(rows, sizeof(Py_buffer));
+    copies->spans = calloc(rows, sizeof(Span));
+    if (!copies->views || !copies->spans) return PyErr_NoMemory();
+    for (size_t row = 0; row < rows; row++) {
+        PyObject *item = PyTuple_GetItem(tuple, (Py_ssize_t)row);
+        if (item == Py_None) continue;
+        Py_buffer *view = &copies->views[copies->count];
+        if (PyObject_GetBuffer(item, view, PyBUF_SIMPLE) < 0) return false;
+        copies->count++;
+        copies->spans[row] = (Span){view->buf, (const uint8_t *)view->buf + view->len};
+    }
+    return true;
+}
+
+static void copies_free(Copies *copies) {
+    for (size_t i = 0; i < copies->count; i++) PyBuffer_Release(&copies->views[i]);
+    free(copies->views);
+    free(copies->spans);
+}
+
 static PyObject *read_batch(PyObject *module, PyObject *args) {
-    PyObject *shards_capsule, *requests_capsule, *make_array;
+    PyObject *shards_capsule, *requests_capsule, *make_array, *in_memory = NULL;
     Py_buffer numbers;
     int compact;
-    if (!PyArg_ParseTuple(args, "OOy*pO", &shards_capsule, &requests_capsule, &numbers,
-                          &compact, &make_array))
+    if (!PyArg_ParseTuple(args, "OOy*pO|O!", &shards_capsule, &requests_capsule, &numbers,
+                          &compact, &make_array, &PyTuple_Type, &in_memory))
         return NULL;
     Shards *shards = PyCapsule_GetPointer(shards_capsule, SHARDS);
     const Requests *requests = shards ? PyCapsule_GetPointer(requests_capsule, REQUESTS) : NULL;
     if (!requests || !holds_words(&numbers)) return refuse(&numbers, "numbers must be int64");
+    Copies copies = {0};
+    if (!copies_take(&copies, in_memory, (size_t)numbers.len / 8)) {
+        copies_free(&copies);
+        return refuse(&numbers, "each number needs a record or None");
+    }
 
-    Batch batch = {.numbers = numbers.buf, .rows = (size_t)numbers.len / 8,
+    Batch batch = {.numbers = numbers.buf, .rows = (size_t)numbers.len / 8, .copies = copies.spans,
                    .requests = requests->items, .column_count = requests->count,
                    .columns = calloc(requests->count + 1, sizeof(Column))};
     Status status;
@@ -285,6 +320,7 @@ static PyObject *read_batch(PyObject *module, PyObject *args) {
                                              : Py_BuildValue("in", status, (Py_ssize_t)batch.failed_row);
     for (size_t i = 0; batch.columns && i < batch.column_count; i++) column_free(&batch.columns[i]);
     free(batch.columns);
+    copies_free(&copies);
     PyBuffer_Release(&numbers);
     return result;
 }
@@ -365,6 +401,33 @@ static PyObject *stored_size(PyObject *module, PyObject *args) {
     return status == OK ? PyLong_FromSize_t(total) : Py_NewRef(Py_None);
 }
 
+static PyObject *locate(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer view, out;
+    if (!PyArg_ParseTuple(args, "Oy*w*", &capsule, &view, &out)) return NULL;
+    const Shards *shards = PyCapsule_GetPointer(capsule, SHARDS);
+    if (!shards || !holds_words(&view) || !holds_words(&out) || out.len != 3 * view.len) {
+        PyBuffer_Release(&out);
+        return refuse(&view, "numbers must be int64, with room for three times as many");
+    }
+    const int64_t *numbers = view.buf;
+    int64_t *found = out.buf;
+    size_t rows = (size_t)view.len / 8;
+    Status status = OK;
+    shards_install_guard();
+    Py_BEGIN_ALLOW_THREADS
+    Place place;
+    for (size_t row = 0; row < rows && (status = shards_locate(shards, numbers[row], &place)) == OK; row++) {
+        *found++ = place.shard - shards->shards;
+        *found++ = (int64_t)(place.entry.offset + HEADER_SIZE);
+        *found++ = (int64_t)(place.entry.offset + HEADER_SIZE + place.entry.length);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&view);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(status == OK);
+}
+
 /* The rest */
 
 static PyObject *permute(PyObject *module, PyObject *args) {
@@ -408,6 +471,7 @@ static PyMethodDef functions[] = {
     {"compile_requests", compile_requests, METH_VARARGS, NULL},
     {"read_batch", read_batch, METH_VARARGS, NULL},
     {"read_frames", read_frames, METH_VARARGS, NULL},
+    {"locate", locate, METH_VARARGS, NULL},
     {"stored_size", stored_size, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"select_instructions", select_instructions, METH_VARARGS, NULL},

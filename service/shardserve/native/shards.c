@@ -126,6 +126,7 @@ Status shards_locate(const Shards *shards, int64_t number, Place *place) {
     if (UNLIKELY(!shard->index.map)) map_if_allowed(&shard->index);
     if (UNLIKELY(!shard->data.map)) map_if_allowed(&shard->data);
     place->shard = shard;
+    place->copy = NULL;
     uint64_t own = (uint64_t)(number - shards->starts[first]);
     if (!file_read(&place->shard->index, own * sizeof(IndexEntry), sizeof(IndexEntry), &place->entry))
         return BAD_INDEX;
@@ -158,7 +159,7 @@ long shards_begin_reads(Shards *shards, const Place *places, size_t count) {
     long began = disk_activity();
     bool is_cold = shards->cold > 0;
     for (const Place *place = places, *end = places + count; place < end; place++) {
-        if (!is_cold && place->entry.length < LARGE_RECORD_BYTES) continue;
+        if (place->copy || (!is_cold && place->entry.length < LARGE_RECORD_BYTES)) continue;
         uint64_t start = place->entry.offset;
         while (place + 1 < end && adjoins_next(place)) place++;
         advise(&place->shard->data, start, place->entry.offset + HEADER_SIZE + place->entry.length);
@@ -204,7 +205,8 @@ static bool has_hole(const uint8_t *data, size_t size, uint64_t offset) {
 Status place_read(const Place *place, uint8_t *out) {
     IndexEntry entry = place->entry;
     uint64_t start = entry.offset + HEADER_SIZE;
-    if (!file_read(&place->shard->data, start, entry.length, out)) return MISSING;
+    if (UNLIKELY(place->copy != NULL)) memcpy(out, place->copy, entry.length);
+    else if (!file_read(&place->shard->data, start, entry.length, out)) return MISSING;
     if (LIKELY(checksum_masked(out, entry.length) == entry.checksum)) return OK;
     return has_hole(out, entry.length, start) ? MISSING : BAD_CHECKSUM;
 }

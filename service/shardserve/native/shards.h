@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     const Shard *shard;
     IndexEntry entry;
+    const uint8_t *copy; /* The payload, if it is to be read from memory and not from the file. */
 } Place;
 
 /* Map the file, holding no descriptor: now, or at a later read when fewer than `max_maps` are

@@ -16,6 +16,7 @@ from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.execution.memory import BatchMemory, claim, require_within_limit
 from shardserve.execution.meter import meter
+from shardserve.storage.download import Download
 from shardserve_client.core import wire
 from shardserve_client.core.arguments import whole_number
 from shardserve_client.core.batch import BatchBuilder
@@ -34,6 +35,7 @@ from .fetching import fetch_step
 from .lengths import Lengths
 from .packing import Packer
 from .plan import Plan
+from .read_ahead import ReadAhead, downloading
 from .shuffle import Shuffle
 from .views.resolve import Lookup, resolve
 from .views.selection import Numbers
@@ -54,7 +56,8 @@ class Job:
         self.plan = plan
         self._shuffle = Shuffle(plan.shuffle, plan.seed, plan.block_size)
         self._view = view = resolve(plan.view, partial(_find, data, plan))
-        self._prefetcher = fetch_step(view, self._shuffle)
+        reads_twice = bool(plan.pack) or plan.bucket_by is not None
+        self._prefetcher = fetch_step(view, self._shuffle, reads_twice)
         table = view.table
         self.snapshots, self.schema = table.snapshots, table.schema
         self.fingerprint = joint_fingerprint([snapshot.fingerprint for snapshot in self.snapshots])
@@ -68,7 +71,7 @@ class Job:
         layouts = {name: self._layouts(name, spec) for name, spec in self.specs.items()}
         edges = pairwise(accumulate(map(len, layouts.values()), initial=0))
         self._spans = {name: slice(*span) for name, span in zip(layouts, edges, strict=True)}
-        flat = [layout for columns in layouts.values() for layout in columns]
+        self._flat = flat = [layout for columns in layouts.values() for layout in columns]
         self._rows = rows_of(table.schema)
         self._has_chunks = self._rows is not None and self._rows.name == "chunks"
         self._check_rows(flat)
@@ -131,6 +134,26 @@ class Job:
         """Choose the rows, fetch and read their records, and decode them."""
         return self._build(self._choose_rows(step))
 
+    def read_ahead(self) -> ReadAhead | None:
+        """What fetches for a stream of these steps, if its records come straight from a store."""
+        if not self._prefetcher.is_direct:
+            return None
+        return ReadAhead(self._download_of, self._following, self.plan.batch_size)
+
+    def _following(self, step: Step) -> Iterator[Step]:
+        """The steps after one, as far as the plan's `steps` goes: others may serve the rest."""
+        plan = self.plan
+        if plan.steps is None:
+            return self.steps(step)
+        end = self._schedule.skip(self.start, plan.skip + plan.steps * plan.every)
+        return takewhile(lambda later: later.start < end, self.steps(step))
+
+    def _download_of(self, step: Step) -> Download:
+        rows = self._records(self._share(step).cursors)
+        if self._has_chunks:
+            rows = self._view.table.segments(rows)[0]
+        return Download(self._view.table.requests(rows, self._flat))
+
     def _build(self, rows: Rows) -> BatchColumns:
         began, decoders = time.perf_counter(), self._decoders
         with BatchMemory(count := len(rows.cursors)):
@@ -141,7 +164,11 @@ class Job:
             records = self._records(rows.cursors)
             if self._has_chunks:
                 rows, records = self._segments(rows, records)
-            columns = self._read(records)
+            if self._prefetcher.is_direct:
+                with downloading(rows.step, count, self._download_of):
+                    columns = self._read(records)
+            else:
+                columns = self._read(records)
             meter.records += count
             meter.read_seconds += time.perf_counter() - began
             stored = {name: columns[span] for name, span in self._spans.items()}
@@ -160,7 +187,7 @@ class Job:
         many frames.
         """
         plan, read, epoch = self.plan, self._read, steps[0].start.epoch
-        if not isinstance(read, ColumnReader):
+        if not isinstance(read, ColumnReader) or self._prefetcher.is_direct:
             return [], 0
         most = read.most_frames(plan.batch_size)
         most = most if self._frame_names else min(most, self._decoded_together)

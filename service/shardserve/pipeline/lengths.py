@@ -29,7 +29,7 @@ class Lengths:
     ) -> None:
         self.count, self.shuffle = view.count, shuffle
         self.key = (view.key, shuffle, tuple(names), tuple(of_values), unit)
-        self._view, self._prefetcher = view, fetch_step(view, shuffle)
+        self._view, self._prefetcher = view, fetch_step(view, shuffle, reads_twice=True)
         self._features = [
             measured_in(find_feature(view.table.schema, name), unit) for name in names
         ]

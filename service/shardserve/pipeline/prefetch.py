@@ -1,7 +1,8 @@
 """The fetch step of a batch. An order is known in advance, so it is fetched a window at a time.
 
 Objects that fit the cache need none of this: they are fetched when first missed, and stay. Of those
-that do not, a window is fetched at once, and the next while that is read.
+that do not, a window is fetched at once, and the next while that is read. A global shuffle has no
+neighbours to fetch together, so read_ahead.py takes its records past the cache.
 
 On a disk, nothing is done until the process has had to read from it. The block shuffle then asks
 for each window's runs whole, rather than a page at a time. Other orders ask for the window after
@@ -22,6 +23,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from shardserve.execution.executor import executor
 from shardserve.settings import memory_limit
 from shardserve.storage.fetcher import PAGE_BYTES, WORTH_A_REQUEST_BYTES, Fetcher
 from shardserve.storage.preload import EXTENT_BYTES, Preloader
@@ -63,6 +65,8 @@ class Prefetcher:
         self._view, self._shuffle = view, shuffle
         self._span = 0
         """The positions in a window, or zero if nothing is fetched ahead."""
+        self.is_direct = False
+        """Whether each step's records are instead to be downloaded, past the cache."""
 
     @property
     def is_idle(self) -> bool:
@@ -91,10 +95,13 @@ class Prefetcher:
         return began
 
 
-def prefetcher_of(view: Epochs, shuffle: Shuffle) -> Prefetcher:
-    """The fetch step that suits the view's storage. An order that would thrash is refused."""
+def prefetcher_of(view: Epochs, shuffle: Shuffle, reads_twice: bool) -> Prefetcher:
+    """The fetch step that suits the view's storage. An order that would thrash is refused.
+
+    With `reads_twice`, records are measured before their batches are built, so they must be cached.
+    """
     if any(snapshot.reader.fetcher.size for snapshot in view.table.snapshots):
-        return _StoreWindows(view, shuffle)
+        return _StoreWindows(view, shuffle, reads_twice)
     table = view.table
     size = sum(snapshot.reader.size for snapshot in table.snapshots)
     record = size / max(table.records, 1)
@@ -193,7 +200,7 @@ class _DiskExtents(_DiskPrefetcher):
 class _StoreWindows(Prefetcher):
     """The fetch step for objects, which waits until their records are in the block cache."""
 
-    def __init__(self, view: Epochs, shuffle: Shuffle) -> None:
+    def __init__(self, view: Epochs, shuffle: Shuffle, reads_twice: bool) -> None:
         super().__init__(view, shuffle)
         self._stored = {s.reader.fetcher: s for s in view.table.snapshots if s.reader.fetcher.size}
         self._first = next(iter(self._stored))
@@ -205,6 +212,8 @@ class _StoreWindows(Prefetcher):
         self._begun: dict[tuple[int, int], Future[int]] = {}
         if size > self._room:
             self._span, self._fetches_next = self._plan(size)
+            if self._span and shuffle.kind is True and not reads_twice:
+                self._span, self.is_direct = 0, True
 
     def _plan(self, size: int) -> tuple[int, bool]:
         """The positions in a window, and whether there is room to fetch the next one ahead."""
@@ -219,12 +228,17 @@ class _StoreWindows(Prefetcher):
                 f"Raise --cache-size, or {alternative}.",
             )
         if shuffle.kind is True:
-            if (needed := min(size, whole + count * (record + PAGE_BYTES))) > room:
+            if (needed := min(size, whole + count * (record + PAGE_BYTES))) <= room:
+                return 0, False
+            if record < (least := executor.settings.min_fetch_size):
                 raise self._refusal(
-                    "A global shuffle of", needed, 'Use shuffle="blocks", or raise --cache-size.'
+                    "A global shuffle of",
+                    needed,
+                    'Use shuffle="blocks", or raise --cache-size. Or, to make a request for each '
+                    f"record though they average {int(record):,} bytes, lower --min-fetch-size "
+                    f"(SHARDSERVE_MIN_FETCH_SIZE) from {least:,} to 0.",
                 )
-            return 0, False
-        if not shuffle.kind:
+        if shuffle.kind != "blocks":
             span = max(1, int(min(_UNSHUFFLED_BYTES, room / 4) / record))
             return span, 2 * largest < room
 

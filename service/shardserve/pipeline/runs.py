@@ -3,6 +3,7 @@
 Each trip to a thread and to a socket has a fixed cost, so small batches are built in runs.
 """
 
+import contextlib
 import time
 import traceback
 from collections import deque
@@ -39,6 +40,7 @@ class Run(Generic[T]):
     pieces: list[T] = field(default_factory=list)
     steps: int = 0
     size: int = 0
+    downloaded: int = 0
     seconds: float = 0
     error: Exception | None = None
 
@@ -66,6 +68,7 @@ class Runs(Generic[T]):
         self._aim = _RUN_BYTES
         self._last: Step | None = None
         self._left = job.plan.steps
+        self._read_ahead = job.read_ahead()
         self._planning: Task[list[Step]] | None = None
 
     def pending(self) -> Future[Any] | None:
@@ -103,7 +106,7 @@ class Runs(Generic[T]):
             return
         run = task.future.result()
         self._aim = min(run_bytes, _RUN_BYTES, _AHEAD_BYTES // _depth())
-        fullness = max(run.size / self._aim, run.seconds / _RUN_SECONDS, 0.25)
+        fullness = max(max(run.size, run.downloaded) / self._aim, run.seconds / _RUN_SECONDS, 0.25)
         self._length = max(1, min(round(run.steps / fullness), _MAX_RUN_STEPS))
         self._size = max(1, run.size * self._length // run.steps)
         _release(task)
@@ -114,6 +117,8 @@ class Runs(Generic[T]):
             if slot.task:
                 _release(slot.task)
                 slot.task = None
+        if self._read_ahead:
+            self._read_ahead.clear()
 
     def close(self) -> None:
         self.give_back()
@@ -147,22 +152,28 @@ class Runs(Generic[T]):
     def _build(self, slot: _Slot[T], submitted: float) -> Run[T]:
         began = time.perf_counter()
         run = Run[T](slot.previous, began - submitted)
+        ahead = self._read_ahead
         try:
-            while run.steps < len(slot.steps):
-                pieces, count, size = self._encode(slot.steps[run.steps :], run.end)
-                run.pieces += pieces
-                run.steps, run.size = run.steps + count, run.size + size
-                run.end = slot.steps[run.steps - 1].after
-                executor.hold(run.size)
-                if run.size > 2 * slot.size:
-                    break
-                executor.checkpoint()
+            with ahead.awaiting(slot.steps) if ahead else contextlib.nullcontext():
+                self._fill(run, slot)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             run.error = error
+        run.downloaded = ahead.release(slot.steps[: run.steps]) if ahead else 0
         run.seconds = time.perf_counter() - began
         self._on_built(run)
         return run
+
+    def _fill(self, run: Run[T], slot: _Slot[T]) -> None:
+        while run.steps < len(slot.steps):
+            pieces, count, size = self._encode(slot.steps[run.steps :], run.end)
+            run.pieces += pieces
+            run.steps, run.size = run.steps + count, run.size + size
+            run.end = slot.steps[run.steps - 1].after
+            executor.hold(run.size)
+            if run.size > 2 * slot.size:
+                break
+            executor.checkpoint()
 
 
 def _depth() -> int:

@@ -9,12 +9,15 @@ against the index.
 import contextlib
 import ctypes
 import fcntl
+import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+from .download import Extent
 
 T = TypeVar("T")
 
@@ -34,6 +37,15 @@ CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, held INTEGER, evicted
 INSERT OR IGNORE INTO totals VALUES (0, 0, 0);
 """
 _OVERLAPS = f"mirror = ?1 AND start > ?2 - {MAX_RANGE_BYTES} AND start < ?3 AND stop > ?2"
+_WHOLLY_HELD = f"""
+WITH wanted AS (
+    SELECT key, json_extract(value, '$[0]') AS name, json_extract(value, '$[1]') AS low,
+        json_extract(value, '$[2]') AS high FROM json_each(?)
+) SELECT json_group_array(key) FROM wanted WHERE high - low = (
+    SELECT TOTAL(MIN(stop, high) - MAX(start, low)) FROM ranges
+    WHERE mirror = name AND start > low - {MAX_RANGE_BYTES} AND start < high AND stop > low
+)"""
+"""One statement for a whole batch, as each row that Python takes gives up the GIL."""
 _EVERYTHING = (0, 1 << 62)
 _PUNCH_HOLE_KEEPING_SIZE = 3
 
@@ -107,6 +119,31 @@ class BlockCache:
             return {sparse: ranges for sparse, ranges in gaps.items() if ranges}
 
         return self._run(work)
+
+    def lacking(self, extents: Sequence[Extent]) -> list[Extent]:
+        """Those that are not wholly held. It writes nothing, so none counts as used."""
+        wanted = (json.dumps(extents),)
+        (found,) = self._run(lambda db: db.execute(_WHOLLY_HELD, wanted).fetchall()[0])
+        held = set(json.loads(found))
+        return [extent for number, extent in enumerate(extents) if number not in held]
+
+    def evict_idle(self, size: int, used_before: int, spared: Iterable[str]) -> None:
+        """Free about so many bytes, of ranges last used before that time, but for some files'."""
+        query = (
+            "SELECT mirror, start, stop FROM ranges WHERE used < ? "
+            "AND mirror NOT IN (SELECT value FROM json_each(?)) ORDER BY used LIMIT ?"
+        )
+        arguments = used_before, json.dumps(list(spared)), -(-size // MAX_RANGE_BYTES)
+
+        def work(db: sqlite3.Connection) -> None:
+            if rows := db.execute(query, arguments).fetchall():
+                db.execute(
+                    "UPDATE totals SET evicted_through = MAX(evicted_through, ?)", (used_before,)
+                )
+            for row in rows:
+                self._evict(db, *row)
+
+        self._run(work)
 
     def add(
         self, sparse: Path, start: int, data: bytes, limit: Callable[[int], int], evicts: bool

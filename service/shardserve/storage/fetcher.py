@@ -3,10 +3,12 @@
 import contextlib
 import os
 import sys
+import threading
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,8 @@ from numpy.typing import NDArray
 from shardserve.formats.compression import Compression, InflateError, contents
 
 from .block_cache import MAX_RANGE_BYTES, Range, ensure_size, in_ranges, locked
-from .cache import Cache, Slot
+from .cache import Cache, CacheError, Slot
+from .download import Extent, RangeRequest
 from .protocol import File, Retry
 from .threads import run_all
 
@@ -27,6 +30,11 @@ WORTH_A_REQUEST_BYTES = 32 << 10
 
 _BRIDGED_BYTES = 16 << 10
 _LOCKS = 512
+_FULL_SECONDS = 10.0
+"""Once a download has found the cache full, the next ones do not look for so long."""
+_IDLE_NANOSECONDS = 3600 * 10**9
+_YIELDED_BYTES = 256 << 20
+"""Other datasets give up so much at a time to downloads, of what has been idle for so long."""
 _BRIDGED_RECORDS = 3
 """Local records with so few between them, as a filter leaves them, count as one run."""
 _MIN_RUN = 8
@@ -50,6 +58,11 @@ class ShardData:
             return self.slot.sparse
         return self.file.local_path if self.compression == "none" else self.slot.inflated
 
+    @cached_property
+    def name(self) -> str:
+        """What the block cache and downloads know it by."""
+        return self.slot.sparse.name
+
 
 Spans = tuple[ShardData, NDArray[np.int64], NDArray[np.int64]]
 """Where some records of a shard start and stop, in order."""
@@ -65,6 +78,8 @@ class Fetcher:
         """The room that they take in the block cache, once all is fetched."""
         self.inflated_sizes = [d.size for d in self._objects.values() if d.compression != "none"]
         """The same for each compressed object, which can only be fetched whole."""
+        self._plain = {d.name: d for d in self._objects.values() if d.compression == "none"}
+        self._full_until = 0.0
         with cache.writing():
             for path, data in self._objects.items():
                 ensure_size(path, data.size)
@@ -95,6 +110,54 @@ class Fetcher:
         if 2 * size > self.cache.room():
             wanted = self._ranges(spans, PAGE_BYTES, 0)
         self._fetch(wanted, "fetch" if is_awaited else "prefetch")
+
+    def requests(self, extents: Iterable[Extent]) -> list[RangeRequest]:
+        """The requests for what the cache lacks of the extents that are in uncompressed objects.
+
+        Their responses are kept while there is room, and evict none of this dataset's. In a random
+        order no record is likelier than another, so a fixed share saves as much as any would.
+        """
+        plain = self._plain
+        wanted = sorted({e for e in extents if e[0] in plain and e[1] < e[2] <= plain[e[0]].size})
+        if not wanted:
+            return []
+        with self.cache.writing():
+            wanted = self.cache.blocks.lacking(wanted)
+            keeps = bool(wanted) and self._has_room(max(stop - start for _, start, stop in wanted))
+        requests, unit = [], PAGE_BYTES if keeps else 1
+        for stop, near in _neighbours(wanted):
+            data, start = plain[near[0][0]], near[0][1] // unit * unit
+            read = partial(self._download, data, keeps)
+            requests.append(
+                RangeRequest(read, start, min(-(-stop // unit) * unit, data.size), near)
+            )
+        return requests
+
+    def _has_room(self, size: int) -> bool:
+        def is_free() -> bool:
+            return self.cache.room() - self.cache.blocks.totals()[0] >= size + 2 * PAGE_BYTES
+
+        if time.monotonic() < self._full_until:
+            return False
+        if not is_free():
+            idle_since = time.time_ns() - _IDLE_NANOSECONDS
+            self.cache.blocks.evict_idle(_YIELDED_BYTES, idle_since, self._plain)
+            if not is_free():
+                self._full_until = time.monotonic() + _FULL_SECONDS
+                return False
+        return True
+
+    def _download(
+        self, data: ShardData, keeps: bool, start: int, stop: int, cancelled: threading.Event
+    ) -> bytes:
+        response = data.file.read(start, stop, Retry(self.cache.outage_seconds, cancelled))
+        if keeps:
+            with contextlib.suppress(CacheError, OSError):  # The batch does not need the copy.
+                ensure_size(data.path, data.size)
+                for first, last in _cut([(start, stop)]):
+                    piece = response[first - start : last - start]
+                    self.cache.keep(data.path, first, piece, evicts=False)
+        return response
 
     def read_past_cache(self, data: ShardData, start: int, stop: int) -> bytes:
         """Bytes that the block cache has wrong, or cannot keep; none for a local file."""
@@ -173,6 +236,23 @@ def _runs(
     lasts = np.r_[firsts[1:], len(starts)] - 1
     kept = lasts - firsts + 1 >= least
     return list(zip(starts[firsts[kept]].tolist(), stops[lasts[kept]].tolist(), strict=True))
+
+
+def _neighbours(extents: Iterable[Extent]) -> Iterator[tuple[int, list[Extent]]]:
+    """Sorted extents in groups that are worth one request, each with where it stops."""
+    group: list[Extent] = []
+    end = 0
+    for extent in extents:
+        name, start, stop = extent
+        if group:
+            is_near = start - end < _BRIDGED_BYTES and stop - group[0][1] <= MAX_RANGE_BYTES
+            if name != group[0][0] or not (is_near or start < end):
+                yield end, group
+                group, end = [], 0
+        group.append(extent)
+        end = max(end, stop)
+    if group:
+        yield end, group
 
 
 def _advise(data: ShardData, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:

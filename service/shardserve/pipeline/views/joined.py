@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from shardserve.execution.executor import executor
+from shardserve.storage.download import RangeRequest
 from shardserve_client.core.columns import Array, Column, Layout, offsets_of, packed_bytes
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.reshaping import merge_presets, merge_schemas
@@ -45,6 +46,18 @@ class JoinedTable(Table):
             return interleave(found, layouts)
 
         return read
+
+    def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
+        return [
+            request
+            for source, own in groups(self.starts, rows)
+            for request in self._tables[source].requests(rows[own] - self.starts[source], layouts)
+        ]
+
+    def records_behind(self, count: int) -> int:
+        if not rows_of(self.schema):
+            return count
+        return sum(table.records_behind(count) for table in self._tables)
 
     def origins(self, rows: Numbers) -> Origins:
         if not rows_of(self.schema):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from crc32c import crc32c
 
 from shardserve.catalog.reader import Reader
 from shardserve.execution.memory import claim
+from shardserve.storage.download import Extent, RangeRequest, downloaded
 from shardserve_client.core.columns import (
     Array,
     Column,
@@ -65,6 +66,16 @@ class Ranges:
         which = int(np.searchsorted(self._starts, record, "right")) - 1
         return str(self._indexes[which].snapshot.reader.place(record - int(self._starts[which])))
 
+    def requests(
+        self, records: Numbers, layouts: Sequence[Layout], ranges: Sequence[tuple[Numbers, Numbers]]
+    ) -> list[RangeRequest]:
+        """What stores must be asked for, for `read` to find the same ranges."""
+        return [
+            request
+            for reader, found in self._find(_wanted(records, ranges), layouts)
+            for request in reader.fetcher.requests(chain.from_iterable(map(_named_extents, found)))
+        ]
+
     def read(
         self,
         records: Numbers,
@@ -78,9 +89,7 @@ class Ranges:
         """
         shape = len(layouts), len(records)
         starts, stops = np.stack(ranges, axis=1)
-        features, rows = np.divmod(numbers := np.arange(starts.size), len(records))
-        wanted = Wanted(numbers, records[rows], features, starts.ravel(), stops.ravel())
-        found, values, is_valid = self._read_pieces(wanted, layouts)
+        found, values, is_valid = self._read_pieces(_wanted(records, ranges), layouts)
 
         owners = np.concatenate([one.numbers.repeat(one.counts) for one in found])
         _, _, _, firsts, counts = np.concatenate([one.pieces for one in found], axis=1)
@@ -92,7 +101,7 @@ class Ranges:
         was_read: Array = np.logical_and.reduce(fits)
 
         kept = np.argsort(owners, kind="stable")
-        kept = kept[was_read[rows[owners[kept]]]]
+        kept = kept[was_read[owners[kept] % len(records)]]
         totals = np.bincount(owners, minlength=starts.size).reshape(shape)[:, was_read]
         starts, stops = starts[:, was_read], np.minimum(stops, lengths)[:, was_read]
         columns = []
@@ -111,19 +120,33 @@ class Ranges:
         self, wanted: Wanted, layouts: Sequence[Layout]
     ) -> tuple[list[Found], Array, Array]:
         """What the indexes say, each piece's bytes, and whether those match its checksum."""
-        names = list(zip(*(self._table.stored_names(str(one.key)) for one in layouts), strict=True))
         are_raw = [layout.key in self._raw for layout in layouts]
         growth = np.where(are_raw, _RAW_BYTES, [_DECODING_BYTES[one.type] for one in layouts])
         growth = growth[wanted.features]
         found, results = [], []
-        for which, rows in groups(self._starts, wanted.records):
-            index = self._indexes[which]
-            own = list(index.find(wanted.take(rows, self._starts[which]), names[which], are_raw))
+        for reader, own in self._find(wanted, layouts):
             claim(sum(int(growth[one.numbers].repeat(one.counts) @ one.pieces[1]) for one in own))
             found += own
-            results += _read_fetching(own, index.snapshot.reader)
+            results += _read_fetching(own, reader)
         values = object_array(chain.from_iterable(pieces for pieces, _ in results), -1)
         return found, values, np.concatenate([is_valid for _, is_valid in results])
+
+    def _find(
+        self, wanted: Wanted, layouts: Sequence[Layout]
+    ) -> Iterator[tuple[Reader, list[Found]]]:
+        """For each snapshot, its reader, and the pieces in each of its shards."""
+        names = list(zip(*(self._table.stored_names(str(one.key)) for one in layouts), strict=True))
+        are_raw = [layout.key in self._raw for layout in layouts]
+        for which, rows in groups(self._starts, wanted.records):
+            index, own = self._indexes[which], wanted.take(rows, self._starts[which])
+            yield index.snapshot.reader, list(index.find(own, names[which], are_raw))
+
+
+def _wanted(records: Numbers, ranges: Sequence[tuple[Numbers, Numbers]]) -> Wanted:
+    """The ranges of the first feature in each record, then those of the next."""
+    starts, stops = np.stack(ranges, axis=1)
+    features, rows = np.divmod(numbers := np.arange(starts.size), len(records))
+    return Wanted(numbers, records[rows], features, starts.ravel(), stops.ravel())
 
 
 def _narrowed(values: Array) -> Array:
@@ -141,10 +164,15 @@ def _extents(found: Found) -> tuple[Numbers, Numbers, Numbers]:
     return counts, offsets[ends - counts], (offsets + sizes)[ends - 1]
 
 
+def _named_extents(found: Found) -> list[Extent]:
+    name, (_, starts, stops) = found.shard.data.name, _extents(found)
+    return [(name, *span) for span in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
 def _read_fetching(found: list[Found], reader: Reader) -> list[tuple[list[memoryview], Array]]:
     """As for whole records, only what has been found missing is fetched."""
     reader.last_read = time.monotonic()
-    results, spans = list(map(_read_cached, found)), []
+    results, spans = [_read_cached(one, downloaded()) for one in found], []
     missing = [at for at, (_, is_valid) in enumerate(results) if not is_valid.all()]
     for at in missing:
         _, starts, stops = _extents(found[at])
@@ -152,20 +180,26 @@ def _read_fetching(found: list[Found], reader: Reader) -> list[tuple[list[memory
     if missing:
         reader.fetcher.fetch(spans)
     for at in missing:
-        results[at] = _read_cached(found[at])
+        results[at] = _read_cached(found[at], {})
     return results
 
 
-def _read_cached(found: Found) -> tuple[list[memoryview], Array]:
-    """Each piece, and whether it is valid. Each range takes one read."""
+def _read_cached(
+    found: Found, in_memory: Mapping[Extent, memoryview]
+) -> tuple[list[memoryview], Array]:
+    """Each piece, and whether it is valid. Each range that is not in memory takes one read."""
     (counts, starts, stops), (offsets, sizes, checksums) = _extents(found), found.pieces[:3]
     edges = offsets_of(stops - starts)
     claim(int(edges[-1]) + _PIECE_BYTES * len(offsets))
     memory = np.empty(edges[-1], np.uint8).data
+    data, size = found.shard.data, 0
     try:
-        with found.shard.data.path.open("rb", buffering=0) as file:
-            reads = zip(pairwise(edges.tolist()), starts.tolist(), strict=True)
-            size = sum(os.preadv(file.fileno(), [memory[a:b]], at) for (a, b), at in reads)
+        with data.path.open("rb", buffering=0) as file:
+            for (a, b), at in zip(pairwise(edges.tolist()), starts.tolist(), strict=True):
+                if in_memory and (part := in_memory.get((data.name, at, at + b - a))):
+                    memory[a:b], size = part, size + b - a
+                else:
+                    size += os.preadv(file.fileno(), [memory[a:b]], at)
     except OSError:
         size = -1
     firsts = offsets + (edges[:-1] - starts).repeat(counts)

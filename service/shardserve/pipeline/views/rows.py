@@ -10,6 +10,7 @@ import numpy as np
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
 from shardserve.settings import memory_limit
+from shardserve.storage.download import RangeRequest
 from shardserve_client.core.columns import Array, Column, Layout
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.core.rows import cut_features, kind_of, with_raw_items
@@ -133,7 +134,7 @@ class RowTable(Table):
     def _stored_reader(self, layouts: Sequence[Layout], compact: bool) -> Read:
         loose = list(map(self._as_stored, layouts))
         read_whole = self._table.reader(loose, compact)
-        takes_pieces = bool(layouts) and all(layout.key is not None for layout in layouts)
+        takes_pieces = _takes_pieces(layouts)
 
         def parts(spots: Spots, records: Numbers) -> Iterator[tuple[Numbers, list[Column]]]:
             is_done = self._extents.have_pieces[spots.positions] & takes_pieces
@@ -165,6 +166,19 @@ class RowTable(Table):
             return interleave(list(parts(spots, self._selection.records(spots.positions))), layouts)
 
         return read
+
+    def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
+        spots, loose = self._spots(rows), list(map(self._as_stored, layouts))
+        records = self._selection.records(spots.positions)
+        in_pieces = self._extents.have_pieces[spots.positions] & _takes_pieces(layouts)
+        requests = [] if in_pieces.all() else self._table.requests(records[~in_pieces], loose)
+        if len(own := np.flatnonzero(in_pieces)):
+            ranges = [self._needed(layout, spots.take(own)) for layout in layouts]
+            requests += self._ranges.requests(records[own], loose, ranges)
+        return requests
+
+    def records_behind(self, count: int) -> int:
+        return self._selection.count
 
     def _as_stored(self, layout: Layout) -> Layout:
         if layout.key not in self._raw:
@@ -228,3 +242,8 @@ class RowTable(Table):
         unit = "step" if find_feature(self.schema, name).feature_list else "value"
         unit = "item" if name in self._raw else unit
         return f"{name!r} has {length:,} {unit}{'s' * int(length != 1)}"
+
+
+def _takes_pieces(layouts: Sequence[Layout]) -> bool:
+    """Whether they can be read from parts of a record."""
+    return bool(layouts) and all(layout.key is not None for layout in layouts)

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardserve.catalog.snapshot import Snapshot
+from shardserve.storage.download import RangeRequest
 from shardserve_client.core.columns import Column, Layout
 from shardserve_client.core.reshaping import rename_features
 from shardserve_client.core.schema import Feature, Schema
@@ -52,6 +53,14 @@ class Table:
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         raise NotImplementedError
+
+    def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
+        """What stores must be asked for, for a reader of those layouts to read those rows."""
+        raise NotImplementedError
+
+    def records_behind(self, count: int) -> int:
+        """The most stored records that so many rows may be read from, over the epochs."""
+        return count
 
     def origins(self, rows: Numbers) -> Origins:
         return Origins(rows, np.searchsorted(self.starts, rows, "right") - 1)
@@ -103,6 +112,10 @@ class StoredTable(Table):
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self.snapshots[0].columns(layouts, compact)
 
+    def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
+        reader = self.snapshots[0].reader
+        return reader.fetcher.requests(reader.extents(rows)) if reader.fetcher.size else []
+
 
 class RenamedTable(Table):
     """A table with features renamed or dropped."""
@@ -128,6 +141,12 @@ class RenamedTable(Table):
 
     def reader(self, layouts: Sequence[Layout], compact: bool = False) -> Read:
         return self._table.reader([self._as_stored(layout) for layout in layouts], compact)
+
+    def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
+        return self._table.requests(rows, [self._as_stored(layout) for layout in layouts])
+
+    def records_behind(self, count: int) -> int:
+        return self._table.records_behind(count)
 
     def _as_stored(self, layout: Layout) -> Layout:
         if layout.key is None:
