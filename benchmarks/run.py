@@ -12,7 +12,7 @@ from throughput import PEERS
 USUAL_SUITES = (
     "throughput", "indexing", "training", "writing", "inspection", "cold", "concurrency"
 )  # fmt: skip
-OTHER_SUITES = ("gil", "slow_link", "pipelines", "against", "scale", "soak", "ray_serve")
+OTHER_SUITES = ("gil", "slow_link", "pipelines", "against", "scale", "soak", "ray_serve", "store")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -149,9 +149,7 @@ def test_a_fixed_share_stays_and_the_rest_is_fetched_once(
     assert 0.23 < sum(stop - start for _, start, stop in after) / photos.size <= 0.25
 
 
-def test_the_share_takes_room_that_other_data_left_idle(
-    store, photos, remote, fetched, tmp_path
-):
+def test_the_share_takes_room_that_other_data_left_idle(store, photos, remote, fetched, tmp_path):
     other = Copies(store, tmp_path / "local", "other", list(map(photo, range(1000, 1120))))
     assert len(list(remote(other, cache_size=photos.size // 4).batches(10, ["id"]))) == 12
     ledger(tmp_path, "UPDATE ranges SET used = used - 7200000000000")
@@ -177,12 +175,15 @@ def test_a_rank_fetches_its_own_records_and_resumes(photos, remote, fetched, las
     assert_same(resumed, expected[5:])
 
 
-def test_views_and_streams_together(photos, remote, monkeypatch):
+def test_views_and_streams_together(photos, remote, monkeypatch, tmp_path):
+    write_file(tmp_path / "near/0.tfrecord", framed(list(map(photo, range(500, 520)))))
+    near = shardserve.open(tmp_path / "near", cache_dir=tmp_path / "cache")
+
     def views(ds):
         train = ds.where("id >= 40")
         yield train
         yield ds.split({"a": 0.8, "b": 0.2})["a"]
-        yield ss.mix([(train, 3), (photos.local.take(50), 1)], length=PHOTOS)
+        yield ss.mix([(train, 3), (near, 1)], length=PHOTOS)
 
     ours, theirs = list(views(remote(photos))), list(views(photos.local))
     assert [len(view) for view in ours] == [len(view) for view in theirs]  # Filters are run.
@@ -279,14 +280,14 @@ def test_windows_and_chunks_fetch_only_their_ranges(store, remote, fetched, tmp_
     both = remote(episodes), episodes.local
     windows = [ds.windows({"frame": (0, 2)}) for ds in both]
     chunks = [ds.chunks("ids", 400) for ds in both]
-    mixes = [ss.mix([(view, 1), (windows[1], 1)], length=200) for view in windows]
+    mixes = [ss.mix([(view, 1), (view, 2)], length=200) for view in windows]
     rows = len(windows[0])
     assert list(map(len, windows + chunks)) == [rows, rows, 100, 100]  # Item indexes are made.
     forbid_misses(monkeypatch)
     for views, name, shuffle, most in (
         (windows, "frame", True, rows * 40_000 * 0.9),
         (windows, "frame", False, episodes.size),
-        (mixes, "frame", True, 100 * 40_000),
+        (mixes, "frame", True, 200 * 40_000 * 0.9),
         (chunks, "ids", True, episodes.size / 8),
     ):
         fetched.clear()

@@ -168,7 +168,10 @@ class RowTable(Table):
         return read
 
     def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
-        spots, loose = self._spots(rows), list(map(self._as_stored, layouts))
+        stored = [layout for layout in layouts if not self._table.is_key(layout.key)]
+        if layouts and not stored:
+            return []
+        layouts, spots, loose = stored, self._spots(rows), list(map(self._as_stored, stored))
         records = self._selection.records(spots.positions)
         in_pieces = self._extents.have_pieces[spots.positions] & _takes_pieces(layouts)
         requests = [] if in_pieces.all() else self._table.requests(records[~in_pieces], loose)

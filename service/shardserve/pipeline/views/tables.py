@@ -114,7 +114,9 @@ class StoredTable(Table):
 
     def requests(self, rows: Numbers, layouts: Sequence[Layout]) -> list[RangeRequest]:
         reader = self.snapshots[0].reader
-        return reader.fetcher.requests(reader.extents(rows)) if reader.fetcher.size else []
+        if not reader.fetcher.size or (layouts and all(self.is_key(one.key) for one in layouts)):
+            return []
+        return reader.fetcher.requests(reader.extents(rows))
 
 
 class RenamedTable(Table):
