@@ -340,6 +340,8 @@ def test_a_server_with_workers_serves_keys(clicks):
             "date": [DAYS[1]],
             "hour": [10],
         }
+        value = server.http.get(f"{base}/records/30/value", params={"feature": "date"})
+        assert value.text == DAYS[1]
         view = ss.Client(server.url).dataset("clicks").where("hour == 10")
         assert column(view, "date", ss.Text())[::10] == DAYS
         assert list(next(iter(view.batches(4)))) == ["id"]

@@ -95,6 +95,20 @@ def assert_same(batches, expected):
         assert all(np.array_equal(one[name], other[name]) for name in other)
 
 
+def test_a_filter_on_partition_keys_fetches_nothing(upload, tmp_path, monkeypatch):
+    names = ["at=10%3A30/n=07/part-0", "at=a b/n=8/part-0", "at=a b/n=9/part-0"]
+    files = {name: filled(5, 5 * number) for number, name in enumerate(names)}
+    url, folder = upload("days", {**files, "_SUCCESS": b"", "at=a b_$folder$": b""})
+    ds = shardserve.open(url, cache_dir=tmp_path)
+    assert ds.fingerprint == shardserve.open(folder).fingerprint
+    view = ds.where('at == "10:30" or n == 9')
+    with monkeypatch.context() as patch:
+        patch.delattr("shardserve.storage.fetcher.Fetcher.fetch")
+        patch.delattr(ColumnReader, "__call__")
+        assert len(view) == 10
+    assert ids(view) == [*range(5), *range(10, 15)]
+
+
 def test_discovery_follows_the_rules_for_folders(upload):
     shard = framed(numbered(3))
     names = [
@@ -112,7 +126,7 @@ def test_discovery_follows_the_rules_for_folders(upload):
         datasets = [(d.name, [s.label for s in d.shards], d.warnings) for d in discovery.datasets]
         return datasets, sorted(map(repr, discovery.skipped))
 
-    assert len(found(url)[0]) == 4
+    assert len(found(url)[0]) == 5
     for form in ["{}", "{}/", "all={}", "{}/*train*", "{}/**/*.tfrecord", "{}/**", "{}/d*"]:
         assert found(form.format(url)) == found(form.format(folder)), form
     for tail in ("z/packed", "mnist-train.tfrecord@3"):

@@ -1,7 +1,7 @@
 """Values as they are stored, valid or not: those of one record, or whole columns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -48,7 +48,10 @@ def bytes_value(snapshot: Snapshot, index: int, name: str, step: int, item: int)
     find_feature(snapshot.schema, name)
     record = snapshot.reader.record(index)
     steps: Sequence[example.Values] = [example.Values("bytes", [record])][step : step + 1]
-    if key := snapshot.keys.get(name):
+    if name in snapshot.partition_keys:
+        items: list[Any] = snapshot.partition_keys.value(name, index)
+        steps = [example.Values(snapshot.schema[name].type, items)][step : step + 1]
+    elif key := snapshot.keys.get(name):
         try:
             parts = stored_features(record).get(key)
             stored = [] if parts is None else Steps(key, parts)
