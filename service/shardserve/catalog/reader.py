@@ -286,10 +286,11 @@ class ColumnReader:
 
     def read_natively(self, indices: NDArray[np.int64]) -> list[Column] | Fault:
         assert self._reader.handle is not None
-        in_memory = self._reader.downloaded(indices)
-        result = native.kernels.read_batch(
-            self._reader.handle, self._compiled, indices, self._compact, np.frombuffer, in_memory
-        )
+        arguments = self._reader.handle, self._compiled, indices, self._compact, np.frombuffer
+        if in_memory := self._reader.downloaded(indices):
+            result = native.kernels.read_batch(*arguments, in_memory)
+        else:
+            result = native.kernels.read_batch(*arguments)
         if isinstance(result, tuple):
             return Fault(Status(result[0]), result[1])
         return list(map(Column._make, result))
