@@ -44,7 +44,7 @@ def test_every_route_but_the_probes_and_pages_needs_a_token(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     assert {"/metrics", "/v1/batches"} < paths.keys()
     wrong = [{}, bearer("wrong"), bearer(""), bearer(ADMIN[:-1]), {"Authorization": ADMIN}]
-    for path, methods in {**paths, "/session": ["post"]}.items():
+    for path, methods in {**paths, "/session": ["post", "get", "delete"]}.items():
         for method in methods:
             for headers in wrong:
                 url = path.replace("{name}", "secret").replace("{index}", "0")

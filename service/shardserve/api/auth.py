@@ -122,3 +122,15 @@ async def sign_in(request: Request, response: Response) -> None:
         response.set_cookie(
             _cookie(request), cookie, path=None, httponly=True, samesite="strict", secure=is_secure
         )
+
+
+@router.get("/session")
+async def describe_session(request: Request) -> dict[str, bool]:
+    """Whether a token let the request in."""
+    return {"signed_in": bool(request.state.grant.cookie)}
+
+
+@router.delete("/session", status_code=204)
+async def sign_out(request: Request, response: Response) -> None:
+    """Have the browser drop its cookie."""
+    response.set_cookie(_cookie(request), max_age=0, path=None, httponly=True, samesite="strict")

@@ -1,6 +1,7 @@
 """The preview: one batch, built as for training, and described for a person to look at."""
 
 import base64
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from pydantic import BaseModel, Field
 
 from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
+from shardserve_client.core.batch import PER_FEATURE, Batch
 from shardserve_client.core.columns import Array
 from shardserve_client.core.lossless import to_json
 from shardserve_client.core.ragged import Ragged
-from shardserve_client.specs import Fixed, Raw, Spec, Tensor
+from shardserve_client.errors import RequestError
+from shardserve_client.specs import Boxes, Fixed, Raw, Spec, Tensor
 
 from . import media
 from .records import Presentation, show_bytes
@@ -21,10 +24,12 @@ from .shaping import Shaper
 MAX_ROWS = 32
 
 _MAX_VALUES = 256
+_MAX_BOX_VALUES = 4 * 2048
+_MAX_WHOLE_VALUES = 1 << 17
 _MAX_PIXELS = 24_000_000
 """In all the images of one output."""
 _SMALLEST_SIDE = 8
-_BRIEF = Presentation(max_bytes=200)
+_BRIEF, _WHOLE = Presentation(max_bytes=200), Presentation(max_bytes=1 << 16)
 
 
 class PreviewRow(BaseModel):
@@ -32,7 +37,12 @@ class PreviewRow(BaseModel):
 
     shape: list[int | None]
     values: list[Any] = Field(description="The first of them, in row-major order.")
+    count: int = Field(description="The values that it has, shown or not.")
+    lengths: list[int] | None = Field(
+        None, description="If its items are ragged, the values in each of the first."
+    )
     length: int | None = Field(None, description="Before padding.")
+    frames: int = Field(0, description="The images that it has, shown or not.")
     images: list[str] = Field([], description="Lossless PNG data URLs: one, or a clip's frames.")
 
 
@@ -53,35 +63,77 @@ class PreviewOutput(BaseModel):
 class Preview(BaseModel):
     """A description of one batch."""
 
-    indices: list[int] = Field(description=f"The first {MAX_ROWS} rows' record numbers.")
+    indices: list[int] = Field(
+        description=f"The first {MAX_ROWS} rows' record numbers; for a chunk, its first record's."
+    )
+    size: int = Field(description="The rows in the batch, shown or not.")
     errors: dict[int, str] = Field(description="By row, where a spec masks its errors.")
     outputs: dict[str, PreviewOutput]
+    attributes: dict[str, PreviewOutput] = Field(
+        description="What else the batch says of its rows, such as `steps` and `valid['action']`."
+    )
 
 
-def preview(job: Job) -> Preview:
-    """A description of the job's first batch."""
+def preview(job: Job, row: int | None = None) -> Preview:
+    """A description of the job's first batch: of its first rows, or of one row whole."""
     batch = Shaper(job, copies=3).batch(next(job.steps()))
-    specs = job.output_specs
-    outputs = {
-        name: _output(specs.get(name), values, batch.lengths.get(name))
-        for name, values in batch.items()
-    }
-    return Preview(indices=batch.indices[:MAX_ROWS].tolist(), errors=batch.errors, outputs=outputs)
+    size, specs, is_whole = len(batch.mask), job.output_specs, row is not None
+    if row is not None and row >= size:
+        raise RequestError(f"There is no row {row}: the batch has {size:,}, from 0.")
+    numbers = range(min(size, MAX_ROWS)) if row is None else range(row, row + 1)
+    return Preview(
+        indices=[int(np.ravel(batch.indices[number])[0]) for number in numbers],
+        size=size,
+        errors=batch.errors,
+        outputs={
+            name: _output(specs.get(name), values, batch.lengths.get(name), numbers, is_whole)
+            for name, values in batch.items()
+        },
+        attributes={
+            name: _output(None, values, None, numbers, is_whole)
+            for name, values in _attributes(batch).items()
+        },
+    )
 
 
-def _output(spec: Spec | None, values: Any, lengths: Array | None) -> PreviewOutput:
-    rows = [values[row] for row in range(min(len(values), MAX_ROWS))]
-    clips = [_frames(spec, row) for row in rows]
+def _attributes(batch: Batch) -> dict[str, Any]:
+    """By how Python spells them, after `batch.`."""
+    found: dict[str, Any] = {"indices": batch.indices} if isinstance(batch.indices, Ragged) else {}
+    if batch.steps is not None:
+        found["steps"] = batch.steps
+    for part in PER_FEATURE:
+        found |= {f"{part}[{name!r}]": values for name, values in getattr(batch, part).items()}
+    return found
+
+
+def _output(
+    spec: Spec | None, values: Any, lengths: Array | None, numbers: range, is_whole: bool
+) -> PreviewOutput:
+    clips = [_frames(spec, values[number]) for number in numbers]
     is_rescaled = any(clip.dtype != np.uint8 for clip in clips if clip.size)
     low, high = _range(clips) if is_rescaled else (0, 255)
-    shown, room = [], _MAX_PIXELS
-    for number, (row, clip) in enumerate(zip(rows, clips, strict=True)):
-        length = None if lengths is None or lengths.ndim > 1 else int(lengths[number])
-        shown.append(PreviewRow(shape=_shape(row), values=_first_values(row), length=length))
-        for frame in clip:
+    most = _MAX_BOX_VALUES if isinstance(spec, Boxes) else _MAX_VALUES
+    shown = []
+    for number, clip in zip(numbers, clips, strict=True):
+        executor.checkpoint()
+        row, limit = values[number], _MAX_WHOLE_VALUES if is_whole and not clip.size else most
+        items = islice(row, limit) if _is_ragged(row) else None
+        shown.append(
+            PreviewRow(
+                shape=_shape(row),
+                values=_first_values(row, limit, _WHOLE if is_whole else _BRIEF),
+                count=_count(row),
+                lengths=None if items is None else list(map(_count, items)),
+                length=None if lengths is None or lengths.ndim > 1 else int(lengths[number]),
+                frames=len(clip),
+            )
+        )
+    room = _MAX_PIXELS
+    for frame in range(max(map(len, clips))):  # So that no row goes without a first frame.
+        for described, clip in zip(shown, clips, strict=True):
             executor.checkpoint()
-            if (room := room - frame.shape[0] * frame.shape[1]) >= 0:
-                shown[-1].images.append(_data_url(frame, low, high))
+            if frame < len(clip) and (room := room - clip.shape[1] * clip.shape[2]) >= 0:
+                described.images.append(_data_url(clip[frame], low, high))
     return PreviewOutput(
         spec=repr(spec) if spec else "",
         dtype=str(values.dtype),
@@ -97,15 +149,32 @@ def _shape(values: Any) -> list[int | None]:
     return list(getattr(values, "shape", ()))
 
 
-def _first_values(row: Any) -> list[Any]:
+def _is_ragged(row: Any) -> bool:
+    """Whether its items are arrays that may differ in size."""
+    is_objects = isinstance(row, np.ndarray) and row.dtype == object and row.size > 0
+    return isinstance(row, Ragged) or (is_objects and isinstance(row.flat[0], np.ndarray))
+
+
+def _count(row: Any) -> int:
     if isinstance(row, Ragged):
-        return _first_values(row.values)
+        return _count(row.values)
+    return sum(map(_count, row.flat)) if _is_ragged(row) else int(getattr(row, "size", 1))
+
+
+def _first_values(row: Any, limit: int, how: Presentation) -> list[Any]:
+    if isinstance(row, Ragged):
+        return _first_values(row.values, limit, how)
     if isinstance(row, bytes | str):
-        return [show_bytes(row if isinstance(row, bytes) else row.encode(errors="replace"), _BRIEF)]
-    first = np.asarray(row).flat[:_MAX_VALUES]
+        return [show_bytes(row if isinstance(row, bytes) else row.encode(errors="replace"), how)]
+    first = np.asarray(row).flat[:limit]
     if first.dtype != object:
         return list(to_json(first))
-    return [value for item in first for value in _first_values(item)][:_MAX_VALUES]
+    values: list[Any] = []
+    for item in first:
+        values += _first_values(item, limit - len(values), how)
+        if len(values) >= limit:
+            break
+    return values
 
 
 def _frames(spec: Spec | None, row: Any) -> Array:
