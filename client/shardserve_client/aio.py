@@ -244,13 +244,18 @@ class AsyncClient:
         return await asyncio.to_thread(self._client.datasets)
 
     async def dataset(
-        self, name: str, fingerprint: str | None = None, *, wait: float | None = None
+        self,
+        name: str,
+        fingerprint: str | None = None,
+        *,
+        state: Any = None,
+        wait: float | None = None,
     ) -> AsyncDataset:
         began = time.monotonic()
         while True:
             try:
                 found = await asyncio.to_thread(
-                    self._client.dataset, name, fingerprint, wait=_POLL_SECONDS
+                    self._client.dataset, name, fingerprint, state=state, wait=_POLL_SECONDS
                 )
                 return AsyncDataset(found)
             except UnavailableError as error:

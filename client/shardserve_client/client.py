@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from .core.saved import open_pinned
 from .dataset import Dataset
 from .errors import RequestError
 from .http.endpoint import Endpoint
@@ -56,13 +58,22 @@ class Client:
         return self._source.names()
 
     def dataset(
-        self, name: str, fingerprint: str | None = None, *, wait: float | None = None
+        self,
+        name: str,
+        fingerprint: str | None = None,
+        *,
+        state: Any = None,
+        wait: float | None = None,
     ) -> Dataset:
         """The dataset as it now is, or the snapshot with that `fingerprint`.
 
+        With `state`, it has the shards that the state was saved on, and none that came later. That
+        is a stream's state, or a checkpoint of dicts and lists that holds one.
+
         If it is still being indexed, this waits: for `wait` seconds at most, if given.
         """
-        return Dataset(self._source, self._source.describe(name, fingerprint, wait))
+        describe = partial(self._source.describe, name, wait=wait)
+        return Dataset(self._source, open_pinned(name, fingerprint, state, describe))
 
     def close(self) -> None:
         """Release idle connections. A stream has its own, which lasts until it is closed."""

@@ -45,6 +45,8 @@ class Dataset:
         self._description = description
         self._stored: tuple[Description, ...] = (description,)
         self._view: views.View = {"dataset": self.name, "fingerprint": self.fingerprint}
+        if description.roster:
+            self._view["roster"] = description.roster
         self._count: int | None = description.records
         self._last_view: WireView | None = None
         self._definitions: dict[str, Mapping[str, Any]] = {}

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 from shardserve_client import Dataset, RequestError
 
@@ -26,13 +26,15 @@ def open(
     on_damage: Literal["fail", "skip"] | None = None,
     threads: int | None = None,
     transforms: Target | Sequence[Target] | None = None,
+    state: Any = None,
 ) -> Dataset:
     """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
 
     Where the path holds several datasets, `name` chooses one: its full name, or its last
     part, such as "train". Whatever the commands would warn of, such as valid records that are left
     out or a doubtful split, is given to Python's `warnings`. `transforms` is a file or a module,
-    or a list of them, whose functions `apply` may then name.
+    or a list of them, whose functions `apply` may then name. `state` opens the data that it
+    was saved on, as in `Client.dataset`.
     """
     given = transforms if isinstance(transforms, list | tuple) else [transforms]
     loaded = load_transforms([_name_of(target) for target in given if target is not None])
@@ -40,7 +42,7 @@ def open(
         paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
     ).model_copy(update={"datasets": {}})
     settings = with_sources_converted(settings, lambda: nullcontext(Report(_say)))
-    return open_dataset(settings, name, loaded)
+    return open_dataset(settings, name, loaded, state)
 
 
 def _name_of(target: object) -> str:

@@ -90,11 +90,18 @@ def test_the_writer_still_writes_what_that_release_reads(release, tmp_path):
 
 
 def test_states_resume_with_the_same_batches(release):
-    streams = release_artifacts.streams(shardserve.open(release / "pets"))
+    pets = shardserve.open(release / "pets")
+    streams, roster = release_artifacts.streams(pets), pets.batches(1).state_dict()["roster"]
     for name, saved in read_json(release / "states.json").items():
         streams[name].load_state_dict(saved["state"])
         assert saved["rest"], name
-        assert [plain(batch) for batch in streams[name]] == saved["rest"], name
+        # Later states gain what lets them outlive new data, and are otherwise that release's.
+        is_mix = saved["state"].get("view", "").startswith("mix(")
+        gained = (
+            {"datasets": [["pets", pets.fingerprint, roster]]} if is_mix else {"roster": roster}
+        )
+        rest = [{**batch, ":state": {**batch[":state"], **gained}} for batch in saved["rest"]]
+        assert [plain(batch) for batch in streams[name]] == rest, name
 
 
 def test_published_indexes_are_found_and_trusted(release, tmp_path):

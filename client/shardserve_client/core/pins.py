@@ -37,16 +37,6 @@ def pinned(view: View, schemas: Sequence[Schema], keys: Iterable[str | None]) ->
     return _pinned_view(view, [(key, _Use()) for key in keys if key is not None], iter(schemas))
 
 
-def unpinned(view: View) -> View:
-    bare = {name: value for name, value in view.items() if name != "pins"}
-    if mix := bare.get("mix"):
-        bare["mix"] = {
-            **mix,
-            "sources": [{**s, "view": unpinned(s["view"])} for s in mix["sources"]],
-        }
-    return bare
-
-
 def bucket_unit(view: View, schemas: Sequence[Schema], key: str) -> str | None:
     """What `bucket_by` counts in that feature, if it holds bytes."""
     stored = zip(schemas, views.stored_names(view, key), strict=True)

@@ -53,7 +53,12 @@ class WireView:
 
     @cached_property
     def unpinned(self) -> "WireView":
-        return WireView(pins.unpinned(self.document))
+        return WireView(views.without(self.document, "pins"))
+
+    @cached_property
+    def brief(self) -> "WireView":
+        """Without rosters, which few requests need."""
+        return WireView(views.without(self.document, "roster"))
 
     def pinned(self, schemas: Sequence[Schema], keys: Iterable[str | None] = ()) -> "WireView":
         return WireView(pins.pinned(self.document, schemas, keys))
@@ -103,6 +108,10 @@ class Plan:
     @property
     def unpinned(self) -> "Plan":
         return replace(self, view=self.view.unpinned, bucket_unit=None)
+
+    @property
+    def brief(self) -> "Plan":
+        return replace(self, view=self.view.brief)
 
     def pinned(self, schemas: Sequence[Schema]) -> "Plan":
         keys = [layout.key for layouts in self.layouts.values() for layout in layouts]

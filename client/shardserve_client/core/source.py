@@ -27,6 +27,8 @@ class Description:
     """Specs that the server's configuration gives the dataset."""
     refusal: str | None = None
     """The damage that keeps it from being read in batches."""
+    roster: str | None = None
+    """What a server needs to pick out these shards among newer ones. An older one gives none."""
 
 
 class Frames(Protocol):

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import MismatchError, RequestError
-from . import pins, views
+from . import pins, saved, views
 from .arguments import whole_number
 from .plan import Plan, ResumePoint
 from .stages import stages_reached
 
 WINDOW_PATTERN = r"^[0-9]{1,18}:[0-9]{1,18}:[1-9][0-9]{0,17}$"
 
-_REQUIRED = {"version", "fingerprint", "shuffle", "seed", "epoch", "position"}
 _OPTIONAL = ("view", "block_size", "bucket_by", "pack", "raw_numbers", "apply")
 _VERSIONS = (1, 2)
 _SINCE_VERSION_2 = ("stages", "apply")
@@ -44,6 +43,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "shuffle": plan.shuffle,
         "seed": plan.seed,
         **{name: value for name, value in optional.items() if value},
+        **saved.fields_of(plan.view.document),
     }
 
 
@@ -93,10 +93,11 @@ def to_state(identity: Mapping[str, Any], point: ResumePoint) -> dict[str, Any]:
 
 
 def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
-    if not isinstance(state, Mapping) or not state.keys() >= _REQUIRED:
+    if not isinstance(state, Mapping) or not state.keys() >= saved.REQUIRED:
         raise RequestError(f"This is not a stream's state: {state!r:.200}.")
     identity = identity_of(plan)
     names = dict.fromkeys([*identity, *_OPTIONAL, *_PINNED])
+    names = {name: None for name in names if name not in saved.FIELDS}
     differing = [n for n in names if state.get(n) != identity.get(n) and n != "stages"]
     differing = [n for n in differing if n != "version" or state[n] not in _VERSIONS]
     differing = [n for n in differing if n in state or n not in _PINNED]
@@ -107,12 +108,16 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
         of_data = {"fingerprint", "view", "pins", "raw_numbers", "apply", "apply_versions"}
         what = "other data" if of_data & {*differing} else "another order"
         details = [f"its {n} is {state.get(n)!r}, not {identity.get(n)!r}" for n in differing]
+        if "fingerprint" in differing:
+            details[differing.index("fingerprint")] = saved.describe_change(state, identity)
         if "view" in differing and str(identity.get("view")).count("split(by=") > 1:
             details.append(
                 "a split(by=) inside another holds other records than it did in release 0.1.0, "
                 "which got its fractions wrong"
             )
-        raise MismatchError(f"The state is from {what}: {'; '.join(details)}.", "state_mismatch")
+        advice = f" {saved.ADVICE}" if "fingerprint" in differing else ""
+        message = f"The state is from {what}: {'; '.join(details)}.{advice}"
+        raise MismatchError(message, "state_mismatch")
     window = state.get("window")
     if window is not None and not re.fullmatch(WINDOW_PATTERN, str(window)):
         raise RequestError(f"The state's window is garbled: {window!r:.80}.")
@@ -123,10 +128,10 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> ResumePoint:
         window,
         wrapped_from=None if began is None else whole_number("The state's wrapped_from", began),
     )
-    saved, own = (stages_reached(one.get("stages"), plan, point) for one in (state, identity))
-    if saved != own:
+    theirs, own = (stages_reached(one.get("stages"), plan, point) for one in (state, identity))
+    if theirs != own:
         raise MismatchError(
-            f"The state is from other data: its stages so far are {saved!r}, not {own!r}. Only "
+            f"The state is from other data: its stages so far are {theirs!r}, not {own!r}. Only "
             "those that it has not reached may change.",
             "state_mismatch",
         )

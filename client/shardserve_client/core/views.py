@@ -93,6 +93,14 @@ def stored_views(view: View) -> list[View]:
     return [found for source in view["mix"]["sources"] for found in stored_views(source["view"])]
 
 
+def without(view: View, field: str) -> View:
+    """The view with that field taken from each of its stored datasets."""
+    if not (mix := view.get("mix")):
+        return {name: value for name, value in view.items() if name != field}
+    sources = [{**source, "view": without(source["view"], field)} for source in mix["sources"]]
+    return {**view, "mix": {**mix, "sources": sources}}
+
+
 def stored_names(view: View, name: str) -> list[str]:
     """What one of a view's features is called in each of its stored datasets."""
     for op in reversed(view.get("ops", ())):

@@ -9,12 +9,13 @@ from urllib.parse import quote
 from ..core import views
 from ..core.plan import Plan, WireView
 from ..core.schema import schema_from_json
-from ..errors import MismatchError, RequestError
+from ..errors import DataError, MismatchError, RequestError
 from .endpoint import Endpoint
 
 T = TypeVar("T")
 
 _UNKNOWN_FIELD = "Extra inputs are not permitted"
+_TOO_OLD = "That server is too old to keep them as they were"
 
 
 def dataset_path(name: str) -> str:
@@ -27,6 +28,28 @@ def send_pinned(
     takes_pins: bool,
     send: Callable[[bytes], T],
     timeout: float = math.inf,
+) -> T:
+    """`send` the request; and again with its rosters, if the server does not have its snapshots."""
+    try:
+        return _send(endpoint, request.brief, takes_pins, send, timeout)
+    except (MismatchError, DataError) as error:
+        may_help = error.code in ("snapshot_gone", "damaged") and _TOO_OLD not in str(error)
+        if not may_help or request.brief == request:
+            raise
+        try:
+            return send(request.encode())
+        except RequestError as refusal:
+            raise (error if _UNKNOWN_FIELD in str(refusal) else refusal) from None
+        except (MismatchError, DataError) as final:
+            raise final from None
+
+
+def _send(
+    endpoint: Endpoint,
+    request: Plan | WireView,
+    takes_pins: bool,
+    send: Callable[[bytes], T],
+    timeout: float,
 ) -> T:
     """`send` the request with its pins; or without, to a server whose schemas agree with them.
 
@@ -59,6 +82,6 @@ def send_pinned(
         return send(request.encode())
     raise MismatchError(
         f"On {endpoint.url}, a sidecar or a sibling split has changed the class names, "
-        "the lengths or the features that this stream relies on. That server is too old to keep "
-        "them as they were; upgrade it, or open the dataset again."
+        f"the lengths or the features that this stream relies on. {_TOO_OLD}; upgrade it, or "
+        "open the dataset again."
     )

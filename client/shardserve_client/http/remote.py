@@ -10,6 +10,7 @@ from typing import Any
 from ..core import views
 from ..core.apply import Definitions
 from ..core.plan import Plan, WireView
+from ..core.saved import Pinned
 from ..core.schema import schema_from_json
 from ..core.source import CANNOT_JOIN, Description, Frames, Source, describe_place
 from ..errors import NotFoundError, RequestError, ShardserveError, UnavailableError
@@ -34,7 +35,7 @@ class RemoteSource:
     def names(self) -> list[str]:
         return [dataset["name"] for dataset in self._request("v1/datasets")["datasets"]]
 
-    def describe(self, name: str, fingerprint: str | None, wait: float | None) -> Description:
+    def describe(self, name: str, pinned: Pinned, wait: float | None) -> Description:
         """A dataset's description, after waiting up to `wait` seconds while it is indexed."""
         path, began = dataset_path(name), time.monotonic()
         while (dataset := self._request(path))["status"] == "indexing":
@@ -45,13 +46,16 @@ class RemoteSource:
                 )
             self._demote(self.endpoints[0])
             time.sleep(min(0.02 + waited / 10, 1.0))
-        schema = self._request(f"{path}/schema", fingerprint=fingerprint)
+        schema = self._request(f"{path}/schema", **pinned._asdict())
         self._takes_pins = schema.get("takes_pins", False)
         preset = {name: spec_from_json(spec) for name, spec in schema["preset"].items()}
         found = schema["fingerprint"]
-        refusal = dataset.get("error") if dataset.get("fingerprint") == found else None
+        # What a roster picks out may be sound, though the whole has damage and its fingerprint.
+        is_whole = dataset.get("fingerprint") == found and not pinned.roster
+        refusal = dataset.get("error") if is_whole else None
+        roster = pinned.roster or schema.get("roster")
         return Description(
-            name, found, schema["records"], schema_from_json(schema), preset, refusal
+            name, found, schema["records"], schema_from_json(schema), preset, refusal, roster
         )
 
     def frames(self, plan: Plan) -> Frames:

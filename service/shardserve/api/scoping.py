@@ -4,6 +4,7 @@ Only the middleware holds the whole catalog, so a route has no other to ask.
 """
 
 import asyncio
+import time
 
 from starlette.requests import HTTPConnection
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
@@ -13,12 +14,16 @@ from shardserve.catalog.catalog import BaseCatalog, Entry
 from shardserve.catalog.files import Skipped
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.inspect.statistics.store import StatisticsStore
-from shardserve_client.errors import ShardserveError
+from shardserve.pipeline.plan import View
+from shardserve.pipeline.views.resolve import Lookup
+from shardserve_client.errors import ShardserveError, UnavailableError
 
 from . import errors
 from .auth import Grant
 
 _NOTHING = Grant(patterns=())
+_RESTORING_SECONDS = 1.0
+"""After so long a request is told to come back, and the work goes on."""
 
 
 class VisibleCatalog:
@@ -28,6 +33,7 @@ class VisibleCatalog:
         self._catalog = catalog
         self._grant = grant
         self.settings, self.cache = catalog.settings, catalog.cache
+        self._deadline: float | None = None
 
     @property
     def is_indexed(self) -> bool:
@@ -52,6 +58,33 @@ class VisibleCatalog:
 
     def snapshot(self, name: str, fingerprint: str | None = None) -> Snapshot:
         return self._catalog.snapshot(name, fingerprint, self._grant.patterns)
+
+    async def pinned(
+        self, name: str, fingerprint: str | None, roster: str | None = None
+    ) -> Snapshot:
+        """As `snapshot`, but an earlier one is restored from its shards if need be."""
+        pause = 0.0
+        while True:
+            found = self._catalog.pinned(name, fingerprint, roster, self._grant.patterns)
+            if isinstance(found, Snapshot):
+                return found
+            self._deadline = self._deadline or time.monotonic() + _RESTORING_SECONDS
+            await asyncio.to_thread(self._catalog.restore, found)
+            if time.monotonic() > self._deadline:
+                message = f"The pinned shards of {name!r} are being looked for."
+                raise UnavailableError(message, "indexing")
+            await asyncio.sleep(pause := min(2 * pause + 0.002, 0.1))
+
+    async def lookup(self, view: View) -> Lookup:
+        """A finder of the view's snapshots, all of which are there."""
+        found: dict[tuple[str, str | None], Snapshot] = {}
+        views = [view]
+        while views:
+            if (view := views.pop()).mix:
+                views += [source.view for source in reversed(view.mix.sources)]
+            elif (key := (str(view.dataset), view.fingerprint)) not in found:
+                found[key] = await self.pinned(*key, view.roster)
+        return lambda name, fingerprint: found[name, fingerprint]
 
 
 class Scoping:

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Self
 
 from natsort import natsorted
@@ -13,6 +15,7 @@ from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve.storage.cache import Cache
 from shardserve_client.errors import (
+    DataError,
     MismatchError,
     NotFoundError,
     ShardserveError,
@@ -25,10 +28,14 @@ from .entries import Entry, Status, index_entries
 from .files import Skipped
 from .indexer import InflationError, Shard
 from .repairs import Repairs
+from .restoring import Restorer, Wanted, earlier_files
 from .retired import Patterns, Retired
+from .roster import Roster
 from .snapshot import Snapshot
 
 __all__ = ["BaseCatalog", "Catalog", "Entry", "Status"]
+
+_FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 logger = logging.getLogger("shardserve")
 
@@ -104,6 +111,34 @@ class BaseCatalog:
             )
         return outcome
 
+    def pinned(
+        self, name: str, fingerprint: str | None, roster: str | None, patterns: Patterns = None
+    ) -> Snapshot | Wanted:
+        """As `snapshot`; but for one that might be restored, what to ask `restore` for."""
+        entry = self.find(name, patterns)
+        outcome = entry.outcome if entry else None
+        if not (entry and outcome and entry.found.shards and fingerprint):
+            return self.snapshot(name, fingerprint, patterns)
+        # A new shard that is cut short in its first record adds damage, and changes nothing else.
+        is_current = isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
+        if (is_current and not (roster and entry.trouble)) or not _FINGERPRINT.fullmatch(
+            fingerprint
+        ):
+            return self.snapshot(name, fingerprint, patterns)
+        if retired := self.retired.find(name, fingerprint, patterns):
+            return retired
+        return Wanted(entry.name, fingerprint, Roster.parse(roster) if roster else None)
+
+    def restore(self, wanted: Wanted) -> None:
+        """Have the snapshot restored in the background. Once it has failed to be, this raises."""
+        if refusal := self.ask_for(wanted):
+            if self.is_reloading:  # Another replica may have finished first.
+                raise UnavailableError(f"{wanted.name!r} is being reloaded.", "reloading")
+            raise type(refusal)(str(refusal), refusal.code)
+
+    def ask_for(self, wanted: Wanted) -> ShardserveError | None:
+        raise NotImplementedError
+
 
 class Catalog(BaseCatalog):
     """A catalog that discovers at once, and indexes after `start`. `force` ignores the cache."""
@@ -126,6 +161,7 @@ class Catalog(BaseCatalog):
         self._reload_lock = threading.Lock()
         self._force = force
         self._threads: list[threading.Thread] = []
+        self._restorer = Restorer(self._restore)
 
     def __enter__(self) -> Self:
         self.start()
@@ -149,6 +185,10 @@ class Catalog(BaseCatalog):
         super().close()
         for thread in self._threads:
             thread.join()
+        self._restorer.join()
+
+    def ask_for(self, wanted: Wanted) -> ShardserveError | None:
+        return self._restorer.ask(wanted)
 
     def reload(self, only_failed: bool = False) -> list[str]:
         """Discover again, index what is new or changed, and name the datasets that differ.
@@ -186,6 +226,8 @@ class Catalog(BaseCatalog):
                         self.retired.add(outcome, old[name].found)
                 self.entries = {name: entries[name] for name in natsorted(entries)}
                 self.skipped = discovery.skipped
+                if changed:
+                    self._restorer.forget()
             return changed
 
     def invalidate(self, snapshot: Snapshot) -> None:
@@ -194,6 +236,7 @@ class Catalog(BaseCatalog):
             entry = self.entries.get(snapshot.name)
             if entry and entry.outcome is snapshot:
                 entry.outcome = None
+                self._restorer.forget()
                 self._index_later(self._family(entry))
             else:
                 self.retired.drop(snapshot)
@@ -232,6 +275,48 @@ class Catalog(BaseCatalog):
             return
         if isinstance(snapshot := entry.outcome, Snapshot) and shard in snapshot.shards:
             self.invalidate(snapshot)
+
+    def _restore(self, wanted: Wanted) -> ShardserveError | None:
+        """Retire a snapshot of the wanted shards, or say why there is none."""
+        entry = self.entries.get(wanted.name)
+        if not (entry and entry.outcome):
+            return None  # The dataset has changed, and the request will find out how.
+        if self.retired.find(wanted.name, wanted.fingerprint, None):
+            return None
+        failure = entry.outcome if isinstance(entry.outcome, ShardserveError) else None
+        shards = self._indexed_shards(entry)
+        try:
+            earlier = Entry(earlier_files(wanted, entry.found, shards, failure))
+        except MismatchError as error:
+            is_outage = failure and not (isinstance(failure, DataError) and shards)
+            return failure if is_outage else MismatchError(str(error))
+        others = (e for e in self._family(entry) if e is not entry and e.status != "failed")
+        siblings = [sibling.contents for sibling in others if sibling.contents]
+        outcomes = index_entries(
+            [earlier], self.settings, self.cache, self._cancelled, self._repair, False, siblings
+        )
+        for _, outcome in outcomes:
+            if isinstance(outcome, ShardserveError):
+                return outcome
+            if outcome.fingerprint != wanted.fingerprint:
+                message = f"A pinned shard of {wanted.name!r} has changed since it was indexed."
+                return DataError(message, "changed")
+            with self.changing():
+                earlier.outcome = outcome
+                self.retired.add(outcome, earlier.found)
+                for snapshot in self.retired.surplus(wanted.name):
+                    self.retired.drop(snapshot)
+            return None
+        return UnavailableError("The server is shutting down.", "shutting_down")
+
+    def _indexed_shards(self, entry: Entry) -> list[Shard]:
+        """A tree that has failed has those of its leaves."""
+        if entry.contents:
+            return entry.contents.shards
+        leaves = (self.entries.get(leaf.name) for leaf in entry.found.leaves)
+        contents = [leaf.contents for leaf in leaves if leaf and leaf.contents]
+        by_path = {shard.file.path: shard for own in contents for shard in own.shards}
+        return [replace(by_path[f.path], file=f) for f in entry.found.shards if f.path in by_path]
 
     def _index_later(self, entries: list[Entry]) -> None:
         thread = threading.Thread(target=self._index, args=(entries,), name="shardserve-catalog")

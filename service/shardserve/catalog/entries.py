@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -40,6 +40,8 @@ class Entry:
     found: Found
     outcome: Snapshot | ShardserveError | None = None
     bytes_done: dict[int, int] = field(default_factory=dict)
+    contents: Contents | None = field(default=None, compare=False)
+    """The shards that could be indexed, even if the whole has failed, unless it is a tree."""
 
     @property
     def name(self) -> str:
@@ -79,9 +81,11 @@ def index_entries(
     cancelled: threading.Event,
     repair: Callable[[Entry, Shard], None],
     force: bool,
+    earlier_among: Sequence[Contents] | None = None,
 ) -> Iterator[tuple[Entry, Snapshot | ShardserveError]]:
     """An outcome for each entry that has none, a family at a time, until cancelled.
 
+    `earlier_among` is for an entry that has only some of its dataset's files: its sibling splits.
     Indexing waits for locks and stores, so it has threads of its own, and not the executor's.
     """
 
@@ -95,12 +99,14 @@ def index_entries(
 
     def gather(entry: Entry) -> Contents | ShardserveError:
         if contents := known[entry.name]:
+            entry.contents = contents
             return contents
         if entry.name in joined:
             gathered = _join(entry.found, [of_leaves[leaf.name] for leaf in entry.found.leaves])
+            entry.contents = gathered if isinstance(gathered, Contents) else None
         else:
             gathered = _gather(entry, results, cancelled)
-        if isinstance(gathered, Contents):
+        if isinstance(gathered, Contents) and earlier_among is None:
             manifest.save(entry.found, gathered, cache)
         return gathered
 
@@ -131,6 +137,7 @@ def index_entries(
                 gathered = [(entry, gather(entry)) for entry in family]
                 of_leaves.update((entry.name, own) for entry, own in gathered if joined)
                 siblings = [own for _, own in gathered if isinstance(own, Contents)]
+                siblings += earlier_among or ()
                 for entry, own in gathered:
                     if entry.outcome is None:
                         yield (
@@ -154,6 +161,7 @@ def _gather(
             raise
         except Exception as error:
             failure = failure or _as_failure(entry, error)
+    entry.contents = contents
     try:
         contents.kind()
     except ShardserveError as error:

@@ -22,6 +22,7 @@ from .catalog import BaseCatalog, Catalog, Entry
 from .indexer import Shard
 from .reader import Reader
 from .reloading import OUTAGE_SECONDS
+from .restoring import Wanted
 from .snapshot import Snapshot
 
 Key = int
@@ -38,6 +39,7 @@ class _Report:
     last_reads: dict[Key, float]
     invalid: list[Key]
     """Snapshots of records that turned out not to be there."""
+    wanted: Wanted | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class _State:
     is_reloading: bool
     keys: set[Key]
     parts: dict[Key, Any]
+    refusal: ShardserveError | None = None
+    """Why the snapshot that the worker wants cannot be restored."""
 
 
 def serve_follower(catalog: Catalog, connection: Connection) -> None:
@@ -63,7 +67,8 @@ def serve_follower(catalog: Catalog, connection: Connection) -> None:
             report: _Report = connection.recv()
             held = {key: held[key] for key in report.known}
             _take_up(catalog, report, held)
-            connection.send(_state(catalog, held))
+            refusal = catalog.ask_for(report.wanted) if report.wanted else None
+            connection.send(replace(_state(catalog, held), refusal=refusal))
 
 
 def _take_up(catalog: Catalog, report: _Report, held: dict[Key, Any]) -> None:
@@ -116,6 +121,10 @@ class Follower(BaseCatalog):
             if self.is_stale:
                 self._fetch([])
 
+    def ask_for(self, wanted: Wanted) -> ShardserveError | None:
+        with self._lock:
+            return self._fetch([], wanted)
+
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Also refreshes between requests: to report reads, and to free what has been dropped."""
@@ -133,11 +142,11 @@ class Follower(BaseCatalog):
         with contextlib.closing(self):
             yield
 
-    def _fetch(self, invalid: list[Key]) -> None:
+    def _fetch(self, invalid: list[Key], wanted: Wanted | None = None) -> ShardserveError | None:
         """The caller holds the lock."""
         reads = {k: p.reader.last_read for k, p in self._parts.items() if isinstance(p, Snapshot)}
         try:
-            self._connection.send(_Report(set(self._parts), reads, invalid))
+            self._connection.send(_Report(set(self._parts), reads, invalid, wanted))
             state: _State = self._connection.recv()
         except (EOFError, OSError):
             raise UnavailableError("The server is shutting down.", "shutting_down") from None
@@ -152,6 +161,7 @@ class Follower(BaseCatalog):
         self.skipped, self.is_reloading = parts[state.skipped], state.is_reloading
         # Progress moves within a generation, so a catalog that is indexing is always stale.
         self._current = state.generation if self.is_indexed else None
+        return state.refusal
 
     def _opened(self, key: Key, part: Any) -> Any:
         if not isinstance(part, Snapshot):

@@ -1,4 +1,4 @@
-"""Snapshots that a reload has replaced, kept for the streams that are pinned to them."""
+"""Snapshots that have been replaced or restored, kept for the streams that are pinned to them."""
 
 import time
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ KEPT_SECONDS = 3600
 _IDLE_SECONDS = 300
 _MAX_IDLE = 8
 """Of one dataset. Each holds maps of all its shards, and a process may have only so many."""
+_MAX_KEPT = 32
+"""Of one dataset, when a request has another restored."""
 
 Patterns = Sequence[str] | None
 """The scope of a token. None is every dataset."""
@@ -40,6 +42,11 @@ class Retired:
 
     def drop(self, snapshot: Snapshot) -> None:
         self.snapshots = {s: found for s, found in self.snapshots.items() if s is not snapshot}
+
+    def surplus(self, name: str) -> list[Snapshot]:
+        """Those of a dataset that are too many, and have gone unread for longest."""
+        named = [snapshot for snapshot in self.snapshots if snapshot.name == name]
+        return sorted(named, key=lambda s: -s.reader.last_read)[_MAX_KEPT:]
 
     def expired(self) -> list[Snapshot]:
         now, idle_names, expired = time.monotonic(), [], []

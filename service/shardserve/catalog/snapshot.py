@@ -23,6 +23,7 @@ from .discovery import Found
 from .indexer import Shard
 from .key_columns import KeyColumns, KeyedReader
 from .reader import ColumnReader, Reader
+from .roster import Roster
 from .schema import Contents, StoredKey, infer_schema
 from .sidecars import refine
 
@@ -35,6 +36,7 @@ class Snapshot:
 
     name: str
     fingerprint: str
+    roster: str
     schema: Schema
     preset: Mapping[str, Spec]
     keys: Mapping[str, StoredKey]
@@ -50,7 +52,8 @@ class Snapshot:
 
     @property
     def description(self) -> Description:
-        return Description(self.name, self.fingerprint, self.records, self.schema, self.preset)
+        facts = self.name, self.fingerprint, self.records, self.schema, self.preset
+        return Description(*facts, roster=self.roster)
 
     @cached_property
     def partition_keys(self) -> KeyColumns:
@@ -130,6 +133,7 @@ def take_snapshot(
     return Snapshot(
         name=found.name,
         fingerprint=fingerprint_of(found, filled),
+        roster=str(Roster.of(marks_of(filled, with_keys=bool(found.leaves)))),
         schema=schema,
         preset=preset or hinted,
         keys=keys,
@@ -151,6 +155,11 @@ def fingerprint_of(found: Found, filled: Sequence[Shard]) -> str:
     if len(set(partitions)) > 1:
         text += ascii(partitions)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def marks_of(filled: Sequence[Shard], with_keys: bool) -> list[str]:
+    """What a roster knows each shard by. States hold rosters, so this may never change."""
+    return [s.summary.digest + (ascii(s.file.partition) if with_keys else "") for s in filled]
 
 
 def _refuse_other_formats(contents: Contents, skips_damage: bool) -> None:

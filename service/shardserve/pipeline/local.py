@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
@@ -19,6 +20,7 @@ from shardserve_client.core import source, wire
 from shardserve_client.core.apply import Definitions
 from shardserve_client.core.plan import Plan as ClientPlan
 from shardserve_client.core.plan import WireView
+from shardserve_client.core.saved import LATEST, Pinned, open_pinned
 from shardserve_client.core.schedule import Cursor, Step
 from shardserve_client.errors import RequestError, UnavailableError
 
@@ -31,10 +33,12 @@ from .transforms.pool import Transforms
 from .views.resolve import resolve
 
 
-def open_dataset(settings: Settings, name: str | None, transforms: Transforms) -> Dataset:
+def open_dataset(
+    settings: Settings, name: str | None, transforms: Transforms, state: Any = None
+) -> Dataset:
     opened = _Opened(settings, name, transforms)
     local = LocalSource(opened)
-    snapshot = local.snapshot(None)
+    snapshot = open_pinned(opened.name, None, state, opened.pin)
     for warning in [*opened.cautions, *(f"{snapshot.name}: {w}" for w in snapshot.warnings)]:
         warnings.warn(warning, stacklevel=3)
     refusal = snapshot.refusal()
@@ -44,26 +48,46 @@ def open_dataset(settings: Settings, name: str | None, transforms: Transforms) -
 class _Opened:
     """An opened dataset. It pickles as its settings; the copy finds its index in the cache."""
 
-    def __init__(self, settings: Settings, name: str | None, transforms: Transforms) -> None:
-        self.settings, self.transforms = settings, transforms
+    def __init__(
+        self,
+        settings: Settings,
+        name: str | None,
+        transforms: Transforms,
+        pinned: Pinned = LATEST,
+    ) -> None:
+        self.settings, self.transforms, self._pinned = settings, transforms, pinned
         self._catalog = Catalog(settings)
-        self._name = choose_dataset(self._catalog, name, "name=")
-        self.cautions = list(cautions(self._catalog, self._name, name))
-        self._catalog.start(only=self._name)
+        self.name = choose_dataset(self._catalog, name, "name=")
+        self.cautions = list(cautions(self._catalog, self.name, name))
+        self._catalog.start(only=self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Opened, (self.settings, self._name, self.transforms)
+        return _Opened, (self.settings, self.name, self.transforms, self._pinned)
+
+    def pin(self, pinned: Pinned) -> Snapshot:
+        """Keep to that snapshot from now on, as do copies that are made after data has come."""
+        snapshot = self._find(pinned)
+        self._pinned = Pinned(snapshot.fingerprint, pinned.roster or snapshot.roster)
+        return snapshot
 
     def snapshot(self, fingerprint: str | None) -> Snapshot:
+        is_own = fingerprint in (None, self._pinned.fingerprint)
+        return self._find(self._pinned if is_own else Pinned(fingerprint))
+
+    def holds(self, name: str, fingerprint: str | None) -> bool:
+        return name == self.name and fingerprint in (None, self.snapshot(None).fingerprint)
+
+    def _find(self, pinned: Pinned) -> Snapshot:
         try:
-            self._catalog.wait(name=self._name)
+            while True:
+                self._catalog.wait(name=self.name)
+                if isinstance(found := self._catalog.pinned(self.name, *pinned), Snapshot):
+                    return found
+                self._catalog.restore(found)
+                time.sleep(0.005)
         except KeyboardInterrupt:
             self._catalog.close()
             raise
-        return self._catalog.snapshot(self._name, fingerprint)
-
-    def holds(self, name: str, fingerprint: str | None) -> bool:
-        return name == self._name and fingerprint in (None, self.snapshot(None).fingerprint)
 
 
 class LocalSource:

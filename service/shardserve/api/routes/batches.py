@@ -48,14 +48,16 @@ class Count(BaseModel):
 
 @router.post("/count/records")
 async def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
-    work = partial(resolve, view, catalog.snapshot)
+    work = partial(resolve, view, await catalog.lookup(view))
     return Count(count=(await tasks.run(request, work, tasks.preferred_wait(request))).count)
 
 
 @router.post("/count/steps")
 async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
+    lookup = await catalog.lookup(plan.view)
+
     def count() -> Count:
-        return Count(count=Job(catalog.snapshot, plan).count_steps())
+        return Count(count=Job(lookup, plan).count_steps())
 
     return await tasks.run(request, count, tasks.preferred_wait(request))
 
@@ -70,7 +72,7 @@ async def stream_plan(request: Request, catalog: TheCatalog, plan: Plan) -> Resp
 async def stream_dataset(
     request: Request, catalog: TheCatalog, name: str, query: Annotated[BatchQuery, Query()]
 ) -> Response:
-    snapshot = catalog.snapshot(name, query.fingerprint)
+    snapshot = await catalog.pinned(name, query.fingerprint)
     features = query.features and [
         feature
         for given in query.features
@@ -87,7 +89,7 @@ async def stream_dataset(
 
 async def _respond(request: Request, catalog: VisibleCatalog, plan: Plan, plan_id: str) -> Response:
     request.app.state.streams.require_room()
-    work = partial(make_job, catalog.snapshot, plan, request.app.state.transforms)
+    work = partial(make_job, await catalog.lookup(plan.view), plan, request.app.state.transforms)
     job = await tasks.run(request, work, tasks.preferred_wait(request))
     encoder = choose_encoder(request.headers.get("Accept"), job, plan_id)
     return BatchResponse(job, encoder, request.app.state.streams)

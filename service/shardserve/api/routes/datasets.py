@@ -1,13 +1,14 @@
 """The routes that describe datasets, and their responses."""
 
 from itertools import islice
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.catalog import Entry, Status
 from shardserve.catalog.files import Skipped
+from shardserve.catalog.roster import MAX_LENGTH
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.compression import Compression
 from shardserve_client.core.schema import Feature, RecordKind
@@ -116,6 +117,7 @@ class SchemaInfo(BaseModel):
     preset: dict[str, dict[str, Any]] = Field(description="Specs that outrank the schema's own.")
     specs: dict[str, dict[str, Any]] = Field(description="What a plan without features gets.")
     takes_pins: bool = Field(True, description="Whether plans may have `pins` and `bucket_unit`.")
+    roster: str = Field(description="From this, any replica can pick out these shards later.")
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
@@ -131,6 +133,7 @@ class SchemaInfo(BaseModel):
             truncated=schema.truncated,
             preset={name: spec_to_json(spec) for name, spec in preset.items()},
             specs={name: spec_to_json(spec) for name, spec in specs.items()},
+            roster=snapshot.roster,
         )
 
 
@@ -184,8 +187,19 @@ def get_dataset(catalog: TheCatalog, name: str) -> DatasetInfo:
     return _redacted(DatasetInfo.of(catalog.entry(name)))
 
 
+async def _pinned(
+    catalog: TheCatalog,
+    name: str,
+    fingerprint: Annotated[str | None, Query(description="Refuse any other snapshot.")] = None,
+    roster: Annotated[
+        str | None, Query(max_length=MAX_LENGTH, description="That snapshot's, to restore it.")
+    ] = None,
+) -> Snapshot:
+    return await catalog.pinned(name, fingerprint, roster)
+
+
 @router.get("/{name}/schema")
-def get_schema(snapshot: TheSnapshot) -> SchemaInfo:
+def get_schema(snapshot: Annotated[Snapshot, Depends(_pinned)]) -> SchemaInfo:
     return SchemaInfo.of(snapshot)
 
 

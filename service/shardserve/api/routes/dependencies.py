@@ -22,7 +22,7 @@ async def _snapshot(
     name: str,
     fingerprint: Annotated[str | None, Query(description="Refuse any other snapshot.")] = None,
 ) -> Snapshot:
-    return catalog.snapshot(name, fingerprint)
+    return await catalog.pinned(name, fingerprint)
 
 
 TheSnapshot = Annotated[Snapshot, Depends(_snapshot)]

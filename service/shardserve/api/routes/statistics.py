@@ -84,6 +84,6 @@ async def vector_statistics(
     request: Request, catalog: TheCatalog, body: StatisticsRequest
 ) -> Response:
     """Statistics of one feature of a view, for each place of its items."""
-    work = partial(compute_statistics, body, catalog.snapshot)
+    work = partial(compute_statistics, body, await catalog.lookup(body.view))
     document = await tasks.run(request, work, tasks.preferred_wait(request))
     return Response(document, media_type="application/json")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WrapValidator, model_validator
 
+from shardserve.catalog.roster import MAX_LENGTH
 from shardserve.execution.executor import executor
 from shardserve_client.core.arguments import MAX_INT64
 from shardserve_client.core.packing import MAX_ROW_LENGTH
@@ -233,6 +234,9 @@ class View(Strict):
 
     dataset: str | None = None
     fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
+    roster: str | None = Field(
+        None, max_length=MAX_LENGTH, description="That snapshot's, to restore it if need be."
+    )
     pins: dict[str, Pin] = Field({}, description="For a dataset, by stored feature.")
     mix: "Mix | None" = None
     ops: list[ViewOp] = Field([], max_length=MAX_OPS, fail_fast=True)
@@ -241,6 +245,8 @@ class View(Strict):
     def _check(self) -> Self:
         if (self.dataset is None) == (self.mix is None) or (self.mix and self.fingerprint):
             raise ValueError("give either a dataset, with its fingerprint if known, or a mix")
+        if self.roster and not self.fingerprint:
+            raise ValueError("a roster goes with a fingerprint")
         if self.mix and self.pins:
             raise ValueError("pins belong to a mix's sources")
         sources, depth, nested, applied = self.extent
