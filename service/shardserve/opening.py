@@ -27,19 +27,25 @@ def open(
     threads: int | None = None,
     transforms: Target | Sequence[Target] | None = None,
     state: Any = None,
+    anonymous: bool | None = None,
 ) -> Dataset:
     """Index `[NAME=]PATH`, as `shardserve serve` would, and read it in this process.
 
     Where the path holds several datasets, `name` chooses one: its full name, or its last
     part, such as "train". Whatever the commands would warn of, such as valid records that are left
     out or a doubtful split, is given to Python's `warnings`. `transforms` is a file or a module,
-    or a list of them, whose functions `apply` may then name. `state` opens the data that it
+    or a list of them, whose functions `apply` may then name. `anonymous` reads a public
+    bucket without credentials. `state` opens the data that it
     was saved on, as in `Client.dataset`.
     """
     given = transforms if isinstance(transforms, list | tuple) else [transforms]
     loaded = load_transforms([_name_of(target) for target in given if target is not None])
     settings = load_settings(
-        paths=[os.fspath(path)], cache_dir=cache_dir, on_damage=on_damage, threads=threads
+        paths=[os.fspath(path)],
+        cache_dir=cache_dir,
+        on_damage=on_damage,
+        threads=threads,
+        anonymous=anonymous,
     ).model_copy(update={"datasets": {}})
     settings = with_sources_converted(settings, lambda: nullcontext(Report(_say)))
     return open_dataset(settings, name, loaded, state)

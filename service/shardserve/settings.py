@@ -136,6 +136,7 @@ class Settings(BaseSettings):
     min_fetch_size: ByteSize = ByteSize(16_000)
     """The least mean size of records that a global shuffle requests from a store one by one."""
     on_damage: Literal["fail", "skip"] = "fail"
+    anonymous: bool = False
     threads: int = Field(default_factory=available_cores, ge=1, le=1024)
     workers: int = Field(1, ge=1, le=1024)
     """Unless it is given, `shardserve serve` chooses it: see api/sizing.py."""

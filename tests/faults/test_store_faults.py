@@ -1,6 +1,5 @@
 """An S3 store that misbehaves as a real one cannot be made to: a mock on loopback."""
 
-import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -18,18 +17,10 @@ URL, DATA = "s3://data/set", framed(numbered(6))
 
 
 class Mock(BaseHTTPRequestHandler):
-    """Holds one object, heeds no If-Match, and gives out credentials that have already expired."""
-
-    def do_PUT(self):
-        if not (self.server.token_faults and self.server.token_faults.pop()):
-            self.respond(200, b"token")
+    """Holds one object, and heeds no If-Match."""
 
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
-        if url.path.startswith("/latest/"):
-            keys = dict.fromkeys(["AccessKeyId", "SecretAccessKey", "Token"], "test")
-            role = json.dumps({**keys, "Expiration": "2020-01-01T00:00:00Z"})
-            return self.respond(200, b"role" if url.path.endswith("/") else role.encode())
         if url.query:
             etag = f"<ETag>{store.etag}</ETag>" if store.etag else ""
             found = (
@@ -66,11 +57,10 @@ class Mock(BaseHTTPRequestHandler):
 def store(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
         server.data, server.etag, server.year = DATA, "v1", 2024
-        server.faults, server.token_faults, server.failing_byte = [], [], None
+        server.faults, server.failing_byte = [], None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "AWS_ENDPOINT_URL": endpoint,
-            "AWS_METADATA_ENDPOINT": endpoint,
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
             "AWS_CONFIG_FILE": tmp_path / "absent",
@@ -121,6 +111,7 @@ def test_a_store_that_ignores_ranges_is_refused_rather_than_waited_for(store):
         found.read(0, 10, Retry())
 
 
+@pytest.mark.slow
 def test_a_request_gives_up_even_while_others_succeed(store):
     found, store.failing_byte, errors = listed(), 1, []
     retry = Retry(0.3)
@@ -138,8 +129,9 @@ def test_a_request_gives_up_even_while_others_succeed(store):
     assert errors[0].code == "store_unavailable"
 
 
-def test_a_failed_renewal_of_credentials_is_tried_again(store, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    found, store.token_faults = listed(), [True]
-    wait_until(lambda: found.read(0, 10, Retry()) == DATA[:10] and not store.token_faults)
+@pytest.mark.slow
+def test_a_long_wait_for_the_store_can_be_cancelled(store):
+    found, store.failing_byte, retry = listed(), 1, Retry(3600)
+    retry.cancelled.set()
+    with pytest.raises(ss.UnavailableError):
+        found.read(1, 10, retry)

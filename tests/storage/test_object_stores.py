@@ -350,7 +350,7 @@ def test_keys_may_come_from_an_aws_profile(upload, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert ids(shardserve.open(url)) == [0, 1]
     monkeypatch.setenv("AWS_PROFILE", "other")
-    with pytest.raises(ss.DataError, match="'other' holds no keys"):
+    with pytest.raises(ss.DataError, match=r"profile \(other\) could not be found"):
         shardserve.open(url)
 
 

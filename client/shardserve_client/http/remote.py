@@ -33,7 +33,12 @@ class RemoteSource:
         self._takes_pins = False
 
     def names(self) -> list[str]:
-        return [dataset["name"] for dataset in self._request("v1/datasets")["datasets"]]
+        for _ in self._urls:
+            datasets = self._request("v1/datasets")["datasets"]
+            if all(dataset["status"] != "failed" for dataset in datasets):
+                break
+            self._demote(self.endpoints[0])  # It may not have been able to list its store.
+        return [dataset["name"] for dataset in datasets]
 
     def describe(self, name: str, pinned: Pinned, wait: float | None) -> Description:
         """A dataset's description, after waiting up to `wait` seconds while it is indexed."""

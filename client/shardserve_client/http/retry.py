@@ -16,6 +16,7 @@ FAULTS = (httpx.RequestError, FrameError, ShardserveError)
 
 _TRANSIENT = (httpx.RequestError, FrameError, BusyError)
 _OF_ONE_SERVER = {"snapshot_gone", "unknown_dataset", "changed", "damaged"}
+_OF_ITS_STORAGE = {"store_refused", "no_bucket", "unreadable", "cache_too_small"}
 
 logger = logging.getLogger("shardserve_client")
 _jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
@@ -82,7 +83,8 @@ def is_about_the_server(error: Exception) -> bool:
     """Whether another try, or another replica, might do better."""
     if not isinstance(error, ShardserveError) or isinstance(error, BusyError):
         return True
-    return error.code in _OF_ONE_SERVER or error.status in (401, 403) or error.status >= 500
+    is_its_own = error.code in _OF_ONE_SERVER or error.code in _OF_ITS_STORAGE
+    return is_its_own or error.status in (401, 403) or error.status >= 500
 
 
 def _reason(error: Exception) -> str:

@@ -146,7 +146,7 @@ class Catalog(BaseCatalog):
     def __init__(self, settings: Settings, force: bool = False) -> None:
         executor.configure(settings)
         self._sources = settings.sources()
-        discovery = discover(self._sources)
+        discovery = discover(self._sources, settings.anonymous)
         super().__init__(settings, Cache(settings.cache_dir, settings.cache_size))
         self.entries = {found.name: Entry(found) for found in discovery.datasets}
         self.skipped = discovery.skipped
@@ -200,7 +200,7 @@ class Catalog(BaseCatalog):
         with self._reloading():
             if not only_failed:
                 self._sources = self.settings.current_sources()
-            discovery = discover(self._sources)
+            discovery = discover(self._sources, self.settings.anonymous)
             old, found = self.entries, discovery.datasets
             stale = _unread_families(old, found) if only_failed else _stale_families(old, found)
             fresh = [Entry(f) for f in found if f.family in stale]

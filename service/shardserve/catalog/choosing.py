@@ -63,7 +63,7 @@ def left_out(catalog: Catalog) -> Iterator[str]:
     """Warnings of skipped files that hold valid records."""
     files = [file for file in catalog.skipped if isinstance(file, LeftOut)]
     for file in files[:_SHOWN]:
-        holds = "may hold" if file.reason == "unreadable" else "holds"
+        holds = "may hold" if file.reason.startswith("unreadable") else "holds"
         yield f"{file.file} {holds} valid records, but is left out: {file.reason}."
     if files[_SHOWN:]:
         yield f"So are {len(files) - _SHOWN:,} more; `shardserve ls --json` lists them."

@@ -16,7 +16,7 @@ from natsort import natsorted
 
 from shardserve.storage.local import DISK
 from shardserve.storage.object_store import ObjectStore, split_url
-from shardserve.storage.protocol import File, Storage, Unlisted, read_whole
+from shardserve.storage.protocol import File, ObjectError, Storage, Unlisted, read_sidecar
 from shardserve_client.errors import NotFoundError, RequestError, ShardserveError
 
 from . import files, former, lint, naming, trees
@@ -91,7 +91,7 @@ class _Listing:
         return [self.root.name or "root", *folder.relative_to(self.root).parts]
 
 
-def discover(sources: Iterable[str]) -> Discovery:
+def discover(sources: Iterable[str], anonymous: bool = False) -> Discovery:
     """Each source is `PATH` or `NAME=PATH`. A name that is given again gains more shards.
 
     A store or a folder that cannot be listed gives a dataset that has failed, unless there is
@@ -108,7 +108,7 @@ def discover(sources: Iterable[str]) -> Discovery:
     for given_name, path in given:
         name = given_name
         try:
-            listing = _list(path, discovery.skipped)
+            listing = _list(path, discovery.skipped, anonymous)
             sidecars |= {
                 f: _sidecars(listing.storage, f) for f, held in listing.folders.items() if held
             }
@@ -256,10 +256,10 @@ def _name_clash(name: str) -> RequestError:
     return RequestError(f"Two datasets would be called {name!r}; name them with NAME=PATH.")
 
 
-def _list(given: str, skipped: list[Skipped]) -> _Listing:
+def _list(given: str, skipped: list[Skipped], anonymous: bool) -> _Listing:
     if not given:
         raise RequestError("A dataset's path is empty.")
-    storage, path = _locate(given)
+    storage, path = _locate(given, anonymous)
     before = len(skipped)
     if storage.is_dir(path):
         left: dict[Path, str] = {}
@@ -285,11 +285,11 @@ def _list(given: str, skipped: list[Skipped]) -> _Listing:
     return listing
 
 
-def _locate(given: str) -> tuple[Storage, Path]:
+def _locate(given: str, anonymous: bool) -> tuple[Storage, Path]:
     if url := split_url(given):
         if glob.has_magic(url[0]) or ".." in Path(url[1]).parts:
             raise RequestError(f"{given} must spell out its bucket, and hold no '..'.")
-        storage = ObjectStore(url[0])
+        storage = ObjectStore(url[0], anonymous)
         return storage, storage.root / url[1]
     # Not resolved: a link's own name is the one that its user knows.
     return DISK, Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
@@ -417,7 +417,9 @@ def _declared_splits(sidecars: Iterable[File]) -> list[str]:
     """Those that a TFDS folder or our own writer lists, which may have any names."""
     names = []
     for sidecar in (file for file in sidecars if file.path.name in _SPLIT_SIDECARS):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            splits = json.loads(read_whole(sidecar))["splits"]
+        with contextlib.suppress(
+            OSError, ObjectError, ValueError, KeyError, TypeError, RecursionError
+        ):
+            splits = json.loads(read_sidecar(sidecar))["splits"]
             names += [str(split["name"]) for split in splits if split["name"]]
     return names

@@ -24,7 +24,14 @@ from .snapshot import Snapshot, take_snapshot
 
 Status = Literal["indexing", "ready", "damaged", "failed"]
 
-_TRANSIENT = {"store_unavailable", "cache_error", "cache_full", "unreadable", "changed"}
+_TRANSIENT = {
+    "store_unavailable",
+    "store_refused",
+    "cache_error",
+    "cache_full",
+    "unreadable",
+    "changed",
+}
 _DESCRIPTORS_A_THREAD = 16
 """Each thread holds a few, of which a process may have as few as 256."""
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shardserve.formats.framing import find_header
 from shardserve.formats.sniff import Content
 from shardserve.storage.local import DISK, LocalFile
-from shardserve.storage.protocol import File, Retry, Storage, Unlisted
+from shardserve.storage.protocol import File, ObjectError, Retry, Storage, Unlisted
 from shardserve_client.errors import ShardserveError
 
 from .collector import paused_collector
@@ -86,6 +86,7 @@ class _Examined(NamedTuple):
     file: File | None
     content: Content | None
     published: File | None
+    why_unreadable: str = ""
 
 
 def walk(
@@ -177,12 +178,14 @@ def choose_shards(
 ) -> list[ShardFile]:
     """The shards among one folder's files, with those that ought to be shards and are not."""
     candidates = []
-    for path in sorted(paths, key=str):
+    for path in (paths := sorted(paths, key=str)):
         if reason := _reason_by_name(path.name):
             kind = LeftOut if _has_records(storage, path) else Skipped
             skipped.append(kind(label_of(path, root), reason))
         else:
             candidates.append(path)
+    for key in storage.shadowed(paths[0].parent) if paths else ():
+        skipped.append(Skipped(printable(key), "unreadable: its key is another's but for a slash"))
     first = storage.file(candidates[0]) if candidates else None
     _published(storage, first)  # Lists a store's published indexes once, not on each thread.
     has_indexes = not (first and first.local_path) or storage.is_dir(
@@ -198,9 +201,15 @@ def choose_shards(
         path, content, is_data = file.path, file.content, file.path.name in data
         if not is_data and _EVENTS.search(path.name):
             reason = "TensorBoard events"
-        elif is_data or _ought_to_be_a_shard(storage, path, content, patterns()):
+        elif (
+            is_data
+            or _ought_to_be_a_shard(storage, path, content, patterns())
+            or (file.why_unreadable and _is_another_id(path.name, data))
+        ):
             shards.append(_shard_file(file, root))
             continue
+        elif file.why_unreadable:
+            reason = f"unreadable: {file.why_unreadable}"
         elif content is None or content.is_empty:
             reason = "empty" if content else "unreadable"
         else:
@@ -234,13 +243,17 @@ def _examine(storage: Storage, path: Path, has_indexes: bool = True) -> _Examine
     published = _published(storage, found) if has_indexes else None
     if published and not found.local_path:  # This spares a request.
         return _Examined(path, found, Content("none", is_shard=True), published)
-    return _Examined(path, found, found.sniff(), published)
+    try:
+        return _Examined(path, found, found.sniff(), published)
+    except ObjectError as error:
+        return _Examined(path, found, None, published, error.why)
 
 
 def _shard_file(examined: _Examined, root: Path) -> ShardFile:
-    path, found, content, published = examined
-    if not content or not found:
-        return ShardFile(LocalFile(path), label_of(path, root))  # Indexing it will say why not.
+    path, found, content, published, why_unreadable = examined
+    if not content or not found:  # Indexing it will say why not.
+        source = found if found and why_unreadable else LocalFile(path)
+        return ShardFile(source, label_of(path, root))
     return ShardFile(found, label_of(path, root), content.is_empty, published)
 
 
@@ -248,6 +261,11 @@ def _patterns(name: str) -> set[str]:
     """What a shard's name has in common with its fellows': all but the digits, or the suffix."""
     suffix = Path(without_compression(name)).suffix
     return {re.sub(r"\d+", "0", name), *([f"*{suffix}"] if suffix else [])}
+
+
+def _is_another_id(name: str, shards: set[str]) -> bool:
+    """Shards that are named by hashes, without a suffix, share only the length of their names."""
+    return "." not in name and any(len(other) == len(name) and "." not in other for other in shards)
 
 
 def _ought_to_be_a_shard(
@@ -265,4 +283,6 @@ def _ought_to_be_a_shard(
     if content is None or content.looks_like or content.is_empty:
         return False
     found = storage.file(path)
-    return found is not None and find_header(found.read(0, _SEARCH_BYTES, Retry(5))) >= 0
+    with contextlib.suppress(ObjectError):  # A log may have been rewritten since its first read.
+        return found is not None and find_header(found.read(0, _SEARCH_BYTES, Retry(5))) >= 0
+    return False

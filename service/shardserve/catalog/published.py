@@ -1,5 +1,6 @@
 """Indexes as bytes that mean the same on every machine: beside the data, or from a cluster."""
 
+import contextlib
 import io
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from shardserve.storage.cache import Cache
-from shardserve.storage.protocol import read_whole
+from shardserve.storage.protocol import ObjectError, read_whole
 from shardserve.storage.threads import run_all
 from shardserve_client.errors import DataError
 
@@ -42,8 +43,9 @@ def publish(shards: Iterable[Shard]) -> int:
 
 def _publish(shard: Shard) -> bool:
     file, index = shard.file, _as_bytes(shard)
-    if file.published and read_whole(file.published) == index:
-        return False
+    with contextlib.suppress(ObjectError):  # An archived index is written again.
+        if file.published and read_whole(file.published) == index:
+            return False
     name = published_name(file.source)
     try:
         file.source.write_beside(name, index)

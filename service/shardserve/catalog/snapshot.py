@@ -11,7 +11,7 @@ from shardserve.formats.columns import Request, Tallies
 from shardserve.formats.scanner import Damage
 from shardserve.formats.sniff import format_named_by, is_placeholder
 from shardserve.storage.cache import Cache, digest
-from shardserve.storage.protocol import read_whole
+from shardserve.storage.protocol import read_sidecar
 from shardserve_client.core.columns import Layout
 from shardserve_client.core.schema import Schema, find_feature
 from shardserve_client.core.source import Description, describe_place
@@ -195,7 +195,7 @@ def _refine(
         for sidecar in found.sidecars:
             if not sidecar.local_path and sidecar.size <= _MAX_SIDECAR_BYTES:
                 local(sidecar.path).parent.mkdir(exist_ok=True)
-                local(sidecar.path).write_bytes(read_whole(sidecar))
+                local(sidecar.path).write_bytes(read_sidecar(sidecar))
         return refine([f.source.local_path or local(f.path) for f in found.shards], schema)
 
 

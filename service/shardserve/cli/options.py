@@ -40,6 +40,9 @@ Transforms = Annotated[
     list[str] | None,
     Option(metavar="FILE", help="A Python file or module of transforms. May be repeated."),
 ]
+Anonymous = Annotated[
+    bool | None, Option("--anonymous", help="Read public buckets, without credentials.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -51,6 +54,7 @@ class Indexing:
     cache_size: CacheSize = None
     on_damage: OnDamage = None
     threads: Threads = None
+    anonymous: Anonymous = None
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def serve(
     ] = None,
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
     transforms: options.Transforms = None,
+    anonymous: options.Anonymous = None,
 ) -> None:
     """Serve shards over HTTP. Each flag is also a SHARDSERVE_* variable and a config key."""
     run_server(load_settings(**locals()))

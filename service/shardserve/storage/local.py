@@ -90,6 +90,9 @@ class Disk:
             return os.listdir(folder)  # noqa: PTH208
         return []
 
+    def shadowed(self, folder: Path) -> list[str]:
+        return []
+
     def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
         def note(error: OSError) -> None:
             unlisted[Path(error.filename)] = _unreadable(error.filename, error.strerror)

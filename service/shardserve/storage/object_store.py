@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO, Self, TypeVar, cast
@@ -15,7 +15,7 @@ from typing import BinaryIO, Self, TypeVar, cast
 from shardserve.formats.sniff import Content, sniff
 from shardserve_client.errors import RequestError, ShardserveError
 
-from .bucket import SCHEMES, bucket_at
+from .bucket import SCHEMES, bucket_at, forget_if_reconfigured
 from .cache import digest
 from .protocol import Folder, Retry, Unlisted
 from .threads import in_background, run_all
@@ -38,6 +38,10 @@ def split_url(path: str) -> tuple[str, str] | None:
     return f"{match['scheme']}://{match['bucket']}", match["key"]
 
 
+def _parts(key: str) -> list[str]:
+    return [part for part in key.split("/") if part not in ("", ".", "..")]
+
+
 @dataclass(frozen=True)
 class StoredObject:
     """A `File` in an object store."""
@@ -48,6 +52,7 @@ class StoredObject:
     etag: str | None
     modified: str = ""
     """Stands for the version in a store that gives no ETag."""
+    anonymous: bool = field(default=False, compare=False)
     local_path = None
 
     def __str__(self) -> str:
@@ -59,7 +64,7 @@ class StoredObject:
 
     @cached_property
     def path(self) -> Path:
-        return Path(f"/{self}")
+        return Path("/", self.bucket, *_parts(self.key))
 
     def current(self) -> Self:
         return self
@@ -67,7 +72,8 @@ class StoredObject:
     def read(self, start: int, stop: int, retry: Retry) -> bytes:
         if (stop := min(stop, self.size)) <= start:
             return b""
-        return bucket_at(self.bucket).read(self.key, self.etag, self.size, (start, stop), retry)
+        bucket = bucket_at(self.bucket, self.anonymous)
+        return bucket.read(self.key, self.etag, self.size, (start, stop), retry)
 
     def open(self, retry: Retry, in_full: bool = False) -> BinaryIO:
         sizes = (_STREAM_BYTES, _STREAM_AHEAD) if in_full else (_HEAD_BYTES, 0)
@@ -82,7 +88,8 @@ class StoredObject:
         """Nothing of an object is kept in memory."""
 
     def write_beside(self, relative: Path, data: bytes) -> None:
-        bucket_at(self.bucket).write((Path(self.key).parent / relative).as_posix(), data)
+        bucket = bucket_at(self.bucket, self.anonymous)
+        bucket.write((Path(self.key).parent / relative).as_posix(), data)
 
 
 class _ObjectFile(io.BufferedIOBase):
@@ -122,10 +129,14 @@ class _ObjectFile(io.BufferedIOBase):
 class ObjectStore:
     """A bucket, as a `Storage`. `s3://bucket/key` goes by the path `/s3:/bucket/key`."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, anonymous: bool = False) -> None:
+        forget_if_reconfigured(url, anonymous)
+        self._url, self._anonymous = url, anonymous
         self.root = Path("/", url)
         self._listings: dict[Path, tuple[list[str], dict[str, StoredObject]]] = {}
+        self._misplaced: dict[Path, list[StoredObject]] = {}
+        """Objects such as `a//b/c`, which come with the listing of a folder above their own."""
+        self._shadowed: dict[Path, list[str]] = {}
 
     def is_dir(self, path: Path) -> bool:
         return any(self._list(path)) or path == self.root
@@ -142,6 +153,9 @@ class ObjectStore:
     def names(self, folder: Path) -> list[str]:
         subfolders, objects = self._list(folder)
         return [*subfolders, *objects]
+
+    def shadowed(self, folder: Path) -> list[str]:
+        return self._shadowed.get(folder, [])
 
     def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]:
         def fetch(folder: Path) -> None:
@@ -179,20 +193,30 @@ class ObjectStore:
                 yield from self._match(folder / name, parts if part == "**" else rest)
 
     def _list(self, folder: Path) -> tuple[list[str], dict[str, StoredObject]]:
-        if folder not in self._listings:
-            prefix = "/".join(folder.relative_to(self.root).parts)
-            subfolders, found = bucket_at(self._url).list(prefix)
-            objects = {
-                Path(o["path"]).name: StoredObject(
-                    self._url,
-                    o["path"],
-                    o["size"],
-                    o["e_tag"],
-                    "" if o["e_tag"] else str(o["last_modified"]),
-                )
-                for o in found
-                # Consoles mark a folder with an empty object of its name.
-                if o["path"] != prefix and (o["size"] or o["path"] not in subfolders)
-            }
-            self._listings[folder] = [Path(name).name for name in subfolders], objects
+        if folder in self._listings:
+            return self._listings[folder]
+        prefix = "/".join(folder.relative_to(self.root).parts)
+        keys, found = bucket_at(self._url, self._anonymous).list(prefix)
+        subfolders = dict.fromkeys(key.rpartition("/")[2] for key in keys)
+        objects, misplaced = {}, list(self._misplaced.get(folder, []))
+        for o in found:
+            key, etag = o["path"], o["e_tag"]
+            name = key.removeprefix(prefix and f"{prefix}/")
+            # Consoles mark a folder with an empty object of its name.
+            if key == prefix or (not o["size"] and name in subfolders):
+                continue
+            modified = "" if etag else str(o["last_modified"])
+            stored = StoredObject(self._url, key, o["size"], etag, modified, self._anonymous)
+            if _parts(name) == [name]:
+                objects[name] = stored
+            else:
+                misplaced.append(stored)
+        for stored in misplaced:
+            name, *below = stored.path.relative_to(folder).parts or [""]
+            if below:
+                subfolders[name] = None
+                self._misplaced.setdefault(folder / name, []).append(stored)
+            elif not name or objects.setdefault(name, stored) is not stored:
+                self._shadowed.setdefault(folder, []).append(stored.key)
+        self._listings[folder] = list(subfolders), objects
         return self._listings[folder]

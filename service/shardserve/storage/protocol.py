@@ -4,14 +4,16 @@ local.py and object_store.py implement both. Records are always read from the lo
 fetcher.py brings the ranges of a file that has no `local_path` into the block cache.
 """
 
+import contextlib
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Protocol, Self, TypeVar
 
 from shardserve.formats.sniff import Content
-from shardserve_client.errors import ShardserveError
+from shardserve_client.errors import DataError, ShardserveError
 
 T = TypeVar("T")
 
@@ -20,6 +22,21 @@ Folder = tuple[Path, list[str], list[str]]
 
 Unlisted = dict[Path, ShardserveError]
 """The folders that cannot be listed, and why."""
+
+_MAX_SIDECAR_BYTES = 64 << 20
+
+
+class ObjectError(DataError):
+    """An error for one object that cannot be read, in a store that otherwise works."""
+
+    why = ""
+    """The cause alone, as a clause."""
+
+    @classmethod
+    def because(cls, why: str, message: str, code: str = "store_refused") -> Self:
+        error = cls(message, code)
+        error.why = why
+        return error
 
 
 @dataclass(frozen=True)
@@ -57,7 +74,7 @@ class File(Protocol):
     def read(self, start: int, stop: int, retry: Retry) -> bytes: ...
 
     def sniff(self) -> Content | None:
-        """What its first bytes are, or None if it is unreadable."""
+        """What its first bytes are, or None if it is unreadable. An object raises ObjectError."""
 
     def drop_pages(self) -> None:
         """Make the next read come from the storage itself, and not from memory."""
@@ -81,6 +98,9 @@ class Storage(Protocol):
 
     def names(self, folder: Path) -> list[str]: ...
 
+    def shadowed(self, folder: Path) -> list[str]:
+        """The keys that lead to this folder, as `a//b` does to `a`, but whose names are taken."""
+
     def walk(self, root: Path, unlisted: Unlisted) -> Iterator[Folder]: ...
 
     def glob(self, pattern: Path, unlisted: Unlisted) -> Iterable[Path]: ...
@@ -91,3 +111,14 @@ class Storage(Protocol):
 
 def read_whole(file: File) -> bytes:
     return file.read(0, file.size, Retry())
+
+
+def read_sidecar(file: File) -> bytes:
+    """Its text. An object that was uploaded with Content-Encoding: gzip comes compressed."""
+    data = read_whole(file)
+    if not file.local_path:
+        with contextlib.suppress(zlib.error):
+            return (
+                zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _MAX_SIDECAR_BYTES) or data
+            )
+    return data
