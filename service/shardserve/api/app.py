@@ -33,6 +33,16 @@ from .routes import (
 from .scoping import Scoping
 from .stream import OpenStreams
 
+_DESCRIPTION = """
+If the server wants a token, send `Authorization: Bearer TOKEN`. This page asks for one when a
+request needs it.
+
+Routes respond with JSON, but for those that give stored bytes and those that stream batches. There,
+the `Accept` header chooses the format: frames for the Python client, JSON Lines or Arrow.
+
+A request that starts a long scan can send `Prefer: wait=10`. After so many seconds it gets a 503
+with the code `computing`, while the scan goes on: ask again.
+"""
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -59,6 +69,7 @@ def create_app(catalog: Catalog | Follower) -> FastAPI:
     app = FastAPI(
         title="Shardserve",
         summary="TFRecord shards as shuffled, decoded batches.",
+        description=_DESCRIPTION,
         version=__version__,
         lifespan=lifespan,
         redirect_slashes=False,  # A redirect would not know of a proxy's prefix.

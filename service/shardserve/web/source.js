@@ -34,7 +34,7 @@ export class Source {
 
   async #poll() {
     while (!this.isClosed) {
-      const statistics = await this.get("stats", { wait: 0.4 });
+      const statistics = await this.get("stats", { wait: 0.4, compare: false });
       if (statistics.status === "ready") return statistics;
       this.#onProgress?.(statistics.progress);
       await pause(100);

@@ -26,10 +26,19 @@ router = APIRouter(
 
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
-        "description": "A frame for each batch, then a last one.",
+        "description": "The batches, in the format that `Accept` chose.",
         "content": {wire.MEDIA_TYPE: {}, ARROW: {}, JSON_LINES[0]: {}},
     }
 }
+_FORMATS = f"""
+`Accept` chooses the format:
+
+- `{wire.MEDIA_TYPE}`, the default: a checksummed frame for each batch, then a last one. The Python client reads these, and can resume them. Add `+zstd` to compress them.
+- `{JSON_LINES[0]}`: JSON Lines, with a line for each record.
+- `{ARROW}`: Arrow IPC, with a row for each record, for pandas and Polars. The server needs its `arrow` extra.
+
+The server keeps no cursor, so the same request always gives the same batches. A stream runs to the end of its epochs unless `steps` stops it sooner.
+"""  # noqa: E501
 
 
 class BatchQuery(Order):
@@ -48,12 +57,14 @@ class Count(BaseModel):
 
 @router.post("/count/records")
 async def count_records(request: Request, catalog: TheCatalog, view: View) -> Count:
+    """The number of rows in a view, after its filters, splits and slices."""
     work = partial(resolve, view, await catalog.lookup(view))
     return Count(count=(await tasks.run(request, work, tasks.preferred_wait(request))).count)
 
 
 @router.post("/count/steps")
 async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Count:
+    """The number of batches that a plan gives."""
     lookup = await catalog.lookup(plan.view)
 
     def count() -> Count:
@@ -62,13 +73,23 @@ async def count_steps(request: Request, catalog: TheCatalog, plan: Plan) -> Coun
     return await tasks.run(request, count, tasks.preferred_wait(request))
 
 
-@router.post("/batches", response_class=Response, responses=_RESPONSES)
+@router.post(
+    "/batches",
+    response_class=Response,
+    responses=_RESPONSES,
+    description=f"Stream the batches of a plan: any view, with specs and transforms.\n{_FORMATS}",
+)
 async def stream_plan(request: Request, catalog: TheCatalog, plan: Plan) -> Response:
     digest = await request.body()  # See `BodyRoute`. It begins with `wire.plan_id` of the body.
     return await _respond(request, catalog, plan, digest.hex()[:16])
 
 
-@router.get("/datasets/{name}/batches", response_class=Response, responses=_RESPONSES)
+@router.get(
+    "/datasets/{name}/batches",
+    response_class=Response,
+    responses=_RESPONSES,
+    description=f"Stream one dataset's batches, read by its default specs.\n{_FORMATS}",
+)
 async def stream_dataset(
     request: Request, catalog: TheCatalog, name: str, query: Annotated[BatchQuery, Query()]
 ) -> Response:

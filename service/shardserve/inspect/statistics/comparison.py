@@ -5,7 +5,6 @@ from fractions import Fraction
 from shardserve.execution.executor import executor
 from shardserve_client.core.lossless import to_json
 
-from .distributions import shown
 from .drift import Side, find_drift
 from .findings import share_of
 from .profile import Profile
@@ -47,7 +46,9 @@ def add_comparison(statistics: Statistics, own: Profile, name: str, sibling: Pro
             for found in (own, sibling)
         )
         comparison.features[feature] = FeatureComparison(
-            histograms=_overlays(here.stats, there.stats), top=_commonest(here, there)
+            histograms=_overlays(here.stats, there.stats),
+            top=_commonest(here.stats, there.stats),
+            values=there.stats.values,
         )
         if difference := find_drift(feature, here, there, name):
             message = f"{feature!r} drifts: {difference}."
@@ -87,28 +88,24 @@ def _overlay(one: Distribution, other: Distribution) -> Overlay:
             total[edge // width - first] += count
     number = float if float in (type(one.min), type(other.min)) else int
     common = to_json([number(bin * width) for bin in range(first, last + 2)])
-    return Overlay(edges=common, counts=counts[0], sibling_counts=counts[1])
-
-
-def _commonest(here: Side, there: Side) -> list[SharedValue]:
-    """The bytes values that are commonest in either split, if any repeats."""
-    sides = here, there
-    if here.stats.images or not all(side.sample.strings for side in sides):
-        return []
-    repeated = [value for s in sides for value, count in s.sample.strings.items() if count > 1]
-    ranked = sorted(
-        dict.fromkeys(repeated), key=lambda value: -max(s.string_share(value)[0] for s in sides)
+    ends = sorted((one.min, one.max, other.min, other.max), key=Fraction)
+    return Overlay(
+        edges=common, counts=counts[0], sibling_counts=counts[1], min=ends[0], max=ends[-1]
     )
 
-    def count(side: Side, value: str) -> int | None:
-        least, most = side.string_share(value)
-        return side.sample.strings.get(value, 0) if least or not most else None
 
-    return [
-        SharedValue(
-            value=shown(bytes.fromhex(value)),
-            count=count(here, value),
-            sibling_count=count(there, value),
+def _commonest(here: FeatureStatistics, there: FeatureStatistics) -> list[SharedValue]:
+    sides = here, there
+    if here.images or here.type != there.type or not (here.values and there.values):
+        return []
+    counts = [{repr(top.value): top.count for top in side.top} for side in sides]
+    shares = [(top.count / s.values, top.value) for s in sides for top in s.top if top.count > 1]
+    shares.sort(key=lambda pair: -pair[0])
+    found = []
+    for key, value in list({repr(value): value for _, value in shares}.items())[:_SHOWN_VALUES]:
+        mine, theirs = (
+            known.get(key, 0 if len(known) == side.distinct else None)
+            for known, side in zip(counts, sides, strict=True)
         )
-        for value in ranked[:_SHOWN_VALUES]
-    ]
+        found.append(SharedValue(value=value, count=mine, sibling_count=theirs))
+    return found

@@ -73,13 +73,15 @@ class Overlay(Histogram):
     """A histogram, with a sibling split's on the same axes."""
 
     sibling_counts: list[int]
+    min: Number = Field(description="Of both splits, as `max` is.")
+    max: Number
 
 
 class SharedValue(BaseModel):
-    """A bytes value that is common here or in a sibling split."""
+    """A value that is common here or in a sibling split."""
 
     value: Any
-    count: int | None = Field(description="Null if it is too rare to have been counted.")
+    count: int | None = Field(description="Null if it is not among the split's `top`.")
     sibling_count: int | None
 
 
@@ -90,7 +92,8 @@ class FeatureComparison(BaseModel):
         description="Of `numbers`, and of `lengths`, `steps`, `sizes`, `images.width` and "
         "`images.height` where those vary."
     )
-    top: list[SharedValue]
+    top: list[SharedValue] = Field(description="The commonest values of either, if any repeats.")
+    values: int = Field(description="In all of the sibling's records together.")
 
 
 class Comparison(BaseModel):
