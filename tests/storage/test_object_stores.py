@@ -267,6 +267,14 @@ def test_sidecars_are_read_from_the_store(upload, cache):
     assert list(shardserve.open(url).schema["label"].class_names) == ["cat", "dog"]
 
 
+def test_a_label_map_is_read_from_the_store(upload, cache):
+    shard = framed([{"image/object/class/label": 3}])
+    url, _ = upload("boxes", {"0.record": shard, "label_map.pbtxt": b"item { id: 3 name: 'cat' }"})
+    with Server(url) as server:
+        names = server.http.get("/v1/datasets/boxes/schema").json()["label_names"]
+    assert names == {"image/object/class/label": {"3": "cat"}}
+
+
 def test_damage_is_reported_as_in_a_file(upload, cache):
     data = bytearray(filled(20))
     data[5000] ^= 1

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from natsort import natsorted
 
+from shardserve.formats import label_map
 from shardserve.storage.local import DISK
 from shardserve.storage.object_store import ObjectStore, split_url
 from shardserve.storage.protocol import File, ObjectError, Storage, Unlisted, read_sidecar
@@ -30,7 +31,9 @@ _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
 _TREE_WARNINGS = 10
 _SPLIT_SIDECARS = ("dataset_info.json", "shardserve.json")
-_SIDECARS = re.compile(r"(features|dataset_info|(.+\.)?shardserve)\.json|.+\.labels\.txt", re.S)
+_SIDECARS = re.compile(
+    rf"(features|dataset_info|(.+\.)?shardserve)\.json|.+\.labels\.txt|{label_map.NAMES}", re.S
+)
 
 
 @dataclass(frozen=True)

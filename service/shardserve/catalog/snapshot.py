@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 from shardserve.formats.columns import Request, Tallies
@@ -22,6 +23,7 @@ from .collector import paused_collector
 from .discovery import Found
 from .indexer import Shard
 from .key_columns import KeyColumns, KeyedReader
+from .label_maps import LabelNames, is_label_map, read_label_names
 from .reader import ColumnReader, Reader
 from .roster import Roster
 from .schema import Contents, StoredKey, infer_schema
@@ -45,6 +47,7 @@ class Snapshot:
     reader: Reader
     warnings: Sequence[str]
     skips_damage: bool
+    label_names: LabelNames
 
     @property
     def records(self) -> int:
@@ -120,6 +123,8 @@ def take_snapshot(
     _refuse_other_formats(contents, skips_damage)
     schema, keys, schema_warnings = infer_schema(contents, family)
     schema, hinted, sidecar_warnings = _refine(found, schema, cache)
+    label_names, label_warnings = read_label_names(found.sidecars, schema)
+    sidecar_warnings += label_warnings
     partition_keys = KeyColumns(contents.shards, schema)
     schema = Schema(schema.kind, [*schema.values(), *partition_keys.features()], schema.truncated)
     schema_warnings += partition_keys.warnings
@@ -142,6 +147,7 @@ def take_snapshot(
         reader=Reader(shards, repair, cache),
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
+        label_names=label_names,
     )
 
 
@@ -192,7 +198,7 @@ def _refine(
         def local(path: Path) -> Path:
             return Path(scratch, digest(bytes(path.parent)), path.name)
 
-        for sidecar in found.sidecars:
+        for sidecar in filterfalse(is_label_map, found.sidecars):
             if not sidecar.local_path and sidecar.size <= _MAX_SIDECAR_BYTES:
                 local(sidecar.path).parent.mkdir(exist_ok=True)
                 local(sidecar.path).write_bytes(read_sidecar(sidecar))

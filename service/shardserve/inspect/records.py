@@ -20,6 +20,7 @@ from shardserve_client.core.schema import RECORD, Schema, ValueType, find_featur
 from shardserve_client.errors import ShardserveError
 
 from . import media
+from .joining import joined
 from .proto_tree import ProtoField, ProtoTree
 from .stored import Steps, stored_features
 
@@ -79,6 +80,7 @@ class RecordInfo(RecordPlace):
     types: dict[str, ValueType | None] = {}
     malformed: list[str] = Field([], description="Features that cannot be parsed.")
     cut: dict[str, Cut] = Field({}, description="Features that are not shown whole.")
+    joined: list[str] = Field([], description="Features that `join_bytes` made one value of.")
     proto: list[ProtoField] | None = Field(None, description="For a record of an unknown proto.")
 
 
@@ -91,6 +93,7 @@ class Presentation:
     max_bytes: int = 1024
     whole: bool = False
     link: Link | None = None
+    joins_bytes: bool = False
 
 
 def choose_features(given: Iterable[str] | None, schema: Schema) -> list[str] | None:
@@ -164,6 +167,9 @@ def _add_feature(
     is_list: bool,
     how: Presentation,
 ) -> None:
+    if how.joins_bytes and not is_list and (one := joined(snapshot.schema[name], steps[0])):
+        steps = [one]
+        info.joined.append(name)
     shown: list[list[Any]] = []
     room, is_cut = _room(how), False
     for step, values in enumerate(steps):

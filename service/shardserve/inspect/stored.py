@@ -16,6 +16,8 @@ from shardserve_client.core.columns import Array, Column, Layout, offsets_of
 from shardserve_client.core.schema import Feature, ValueType, find_feature
 from shardserve_client.errors import DataError, NotFoundError, RequestError
 
+from .joining import joined
+
 T = TypeVar("T")
 
 _FeatureList = messages.define("FeatureList", feature=(1, "bytes"))
@@ -44,7 +46,9 @@ class Steps(Sequence[example.Values]):
         )
 
 
-def bytes_value(snapshot: Snapshot, index: int, name: str, step: int, item: int) -> bytes:
+def bytes_value(
+    snapshot: Snapshot, index: int, name: str, step: int, item: int, joins: bool = False
+) -> bytes:
     find_feature(snapshot.schema, name)
     record = snapshot.reader.record(index)
     steps: Sequence[example.Values] = [example.Values("bytes", [record])][step : step + 1]
@@ -59,6 +63,8 @@ def bytes_value(snapshot: Snapshot, index: int, name: str, step: int, item: int)
         except example.MalformedError:
             place = snapshot.reader.place(index)
             raise DataError(f"{place}: {name!r} is not a valid Feature.", "bad_feature") from None
+    if joins and steps:
+        steps = [joined(snapshot.schema[name], steps[0]) or steps[0]]
     if not steps or item >= len(steps[0].items):
         raise NotFoundError(
             f"In record {index}, {name!r} has no item {item} at step {step}.", "unknown_value"

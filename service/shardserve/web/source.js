@@ -12,10 +12,12 @@ export class Source {
     this.info = info;
     this.schema = schema;
     this.features = new Map(Object.entries({ ...schema.features, ...schema.partition_keys }));
+    for (const [name, class_names] of Object.entries(schema.label_names)) this.features.set(name, { ...this.features.get(name), class_names });
   }
 
   url(route, query = {}) {
-    return withQuery(`${datasetPath(this.info.name)}/${route}`, { ...query, fingerprint: this.info.fingerprint });
+    const joining = /^records\b(?!.*raw$)/.test(route) && !query.whole && { join_bytes: true };
+    return withQuery(`${datasetPath(this.info.name)}/${route}`, { ...query, ...joining, fingerprint: this.info.fingerprint });
   }
 
   get(route, query, signal) {

@@ -113,6 +113,9 @@ class SchemaInfo(BaseModel):
     partition_keys: dict[str, Feature] = Field(
         {}, description="Features from `key=value` folders, which a batch has only if named."
     )
+    label_names: dict[str, dict[int, str]] = Field(
+        {}, description="By feature, the name that a `label_map.pbtxt` gives each class id."
+    )
     truncated: bool = Field(description="Whether the records have more keys than are listed.")
     preset: dict[str, dict[str, Any]] = Field(description="Specs that outrank the schema's own.")
     specs: dict[str, dict[str, Any]] = Field(description="What a plan without features gets.")
@@ -130,6 +133,7 @@ class SchemaInfo(BaseModel):
             kind=schema.kind,
             features={name: f for name, f in schema.items() if not f.partition},
             partition_keys={name: f for name, f in schema.items() if f.partition},
+            label_names=snapshot.label_names,
             truncated=schema.truncated,
             preset={name: spec_to_json(spec) for name, spec in preset.items()},
             specs={name: spec_to_json(spec) for name, spec in specs.items()},

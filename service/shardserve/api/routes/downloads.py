@@ -20,6 +20,8 @@ from .dependencies import TheSnapshot
 
 router = APIRouter(prefix="/v1/datasets/{name}/records/{index}", tags=["records"])
 
+JOIN_BYTES = "Take an image that is stored as a value for each byte as one bytes value."
+
 _BYTES = "application/octet-stream"
 _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
 
@@ -40,6 +42,7 @@ class ValueQuery(BaseModel):
     feature: str = Field(examples=["image/encoded"])
     step: int = Field(0, ge=0, description="Of a feature list.")
     item: int = Field(0, ge=0, description="Of a feature, or a step, with several values.")
+    join_bytes: bool = Field(False, description=JOIN_BYTES)
     fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
 
 
@@ -64,7 +67,9 @@ async def get_value(
     """One bytes value, whole. Its content decides its media type."""
 
     def read() -> tuple[bytes, str]:
-        value = bytes_value(snapshot, index, query.feature, query.step, query.item)
+        value = bytes_value(
+            snapshot, index, query.feature, query.step, query.item, query.join_bytes
+        )
         return value, media.media_type(value) or _BYTES
 
     return await _respond(request, snapshot, read)
@@ -77,7 +82,9 @@ async def get_thumbnail(
     """An image, shrunk to fit a square."""
 
     def read() -> tuple[bytes, str]:
-        value = bytes_value(snapshot, index, query.feature, query.step, query.item)
+        value = bytes_value(
+            snapshot, index, query.feature, query.step, query.item, query.join_bytes
+        )
         try:
             return media.thumbnail(value, query.size)
         except DataError as error:

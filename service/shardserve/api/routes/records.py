@@ -21,6 +21,7 @@ from shardserve_client.core.arguments import MAX_INT64
 
 from .. import tasks
 from .dependencies import TheSnapshot
+from .downloads import JOIN_BYTES
 
 router = APIRouter(prefix="/v1/datasets/{name}/records", tags=["records"])
 
@@ -49,6 +50,7 @@ class RecordQuery(BaseModel):
         Presentation.max_bytes, ge=0, le=MAX_INT64, description="Shown of each bytes value."
     )
     whole: bool = Field(False, description="Cut nothing, and give media as base64, not as links.")
+    join_bytes: bool = Field(False, description=JOIN_BYTES)
     fingerprint: str | None = Field(None, description="Refuse any other snapshot.")
 
     def presentation(self, snapshot: Snapshot, request: Request) -> Presentation:
@@ -58,12 +60,15 @@ class RecordQuery(BaseModel):
         def link(route: str, index: int, feature: str, step: int, item: int) -> str:
             place = {"step": step, "item": item}
             query = {"feature": feature, **{name: at for name, at in place.items() if at}}
+            query |= {"join_bytes": "true"} if self.join_bytes else {}
             return (
                 f"{records}/{index}/{route}?{urlencode(query)}&fingerprint={snapshot.fingerprint}"
             )
 
         features = choose_features(self.features, snapshot.schema)
-        return Presentation(features, self.max_values, self.max_bytes, self.whole, link)
+        return Presentation(
+            features, self.max_values, self.max_bytes, self.whole, link, self.join_bytes
+        )
 
 
 class PageQuery(RecordQuery):
