@@ -15,6 +15,9 @@ from shardserve.decode.image import ImageDecoder
 from shardserve_client.core.columns import Column, Layout
 from shardserve_client.specs.images import Fit, Interpolation
 
+_CORE = np.core if np.__version__.startswith("1.") else np._core
+HAS_AVX2 = _CORE._multiarray_umath.__cpu_features__.get("AVX2")
+
 
 def picture(height=37, width=53, channels=3, seed=0):
     """Gradients, hard edges and noise."""

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 import simplejpeg
-from pictures import any_cursors, any_jpeg, decode, decode_by_twin, encode, picture, read
+from pictures import HAS_AVX2, any_cursors, any_jpeg, decode, decode_by_twin, encode, picture, read
 
 import shardserve_client as ss
 from shardserve import native
@@ -13,9 +13,7 @@ from shardserve.execution.executor import executor
 from shardserve.formats.jpeg import decode_usual
 from shardserve.native import kernels
 
-pytestmark = pytest.mark.skipif(
-    not np._core._multiarray_umath.__cpu_features__.get("AVX2"), reason="the kernel needs AVX2"
-)
+pytestmark = pytest.mark.skipif(not HAS_AVX2, reason="the kernel needs AVX2")
 
 
 def by_kernel(data, channels=3):

@@ -5,13 +5,11 @@ from random import Random
 
 import numpy as np
 import pytest
-from pictures import any_batch, any_cursors, decode, decode_by_twin, encode, picture, read
+from pictures import HAS_AVX2, any_batch, any_cursors, decode, decode_by_twin, encode, picture, read
 
 import shardserve_client as ss
 from shardserve.decode import renderer
 from shardserve.native import kernels
-
-HAS_AVX2 = np._core._multiarray_umath.__cpu_features__.get("AVX2")
 
 
 @pytest.mark.parametrize("portable", [False, True])

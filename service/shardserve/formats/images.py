@@ -141,10 +141,11 @@ def _sixteen_bits(data: memoryview, image: ImageFile) -> Array:
     """Pillow keeps only the high bytes of colour, but can be told that the low ones are those."""
     if image.mode.startswith("I"):
         return np.asarray(image).astype(np.uint16)[..., None]
-    again, stored = _open(data, "PNG"), str(image.tile[0].args)
+    again, stored = _open(data, "PNG"), str(image.tile[0][3])
     is_grey = stored.startswith("LA")
     other_half = "RGBA" if is_grey else stored.replace("16B", "16L")
-    again.tile = [tile._replace(args=other_half) for tile in again.tile]
+    # Before Pillow 11, tiles were plain tuples.
+    again.tile = [(*tile[:3], other_half) for tile in again.tile]  # type: ignore[misc]
     low = np.asarray(again)[..., [1, 1, 1, 3]] if is_grey else np.asarray(again)
     pixels: Array = np.asarray(image).astype(np.uint16) << 8 | low
     return pixels

@@ -19,6 +19,14 @@ _SET_BITS = np.argsort(1 - _BITS, axis=1, kind="stable")
 """For each byte, where its first, second, ... set bit is."""
 
 
+def count_bits(numbers: NDArray[np.unsignedinteger]) -> NDArray[np.uint8]:
+    """The set bits of each number."""
+    if hasattr(np, "bitwise_count"):  # From NumPy 2.
+        return np.bitwise_count(numbers)
+    by_byte = _BITS.sum(1, np.uint8)[numbers.view(np.uint8)]
+    return by_byte.reshape(-1, numbers.itemsize).sum(1, np.uint8)
+
+
 class Selection:
     """`count` records, in order."""
 
@@ -121,7 +129,7 @@ class Filtered(Selection):
         bits = np.concatenate([*packed, np.packbits(rest, bitorder="little")])
         self._parent, self.may_repeat = parent, parent.may_repeat
         self._words = np.pad(bits, (0, -len(bits) % 8)).view("<u8")
-        self._before = offsets_of(np.bitwise_count(self._words))
+        self._before = offsets_of(count_bits(self._words))
         self.count = int(self._before[-1])
 
     @property
@@ -133,7 +141,7 @@ class Filtered(Selection):
         words, rank = self._words[which], (positions - self._before[which]).astype(np.uint8)
         shift = np.zeros(len(words), np.uint8)
         for width in (32, 16, 8):  # Halve the word until one byte holds the wanted bit.
-            below = np.bitwise_count(words >> shift & np.uint64((1 << width) - 1))
+            below = count_bits(words >> shift & np.uint64((1 << width) - 1))
             is_above = rank >= below
             rank -= below * is_above
             shift += is_above * np.uint8(width)

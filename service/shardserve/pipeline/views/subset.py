@@ -23,7 +23,7 @@ from .ops import Indices, Op, Rename, Sample, Slice, Split, Where, key_of
 from .overlap import MAX_SCAN
 from .predicate import Mask, Predicate
 from .pruning import KeyTest, are_keys
-from .selection import Everything, Numbers, Scrambled, Selection, Sliced
+from .selection import Everything, Numbers, Scrambled, Selection, Sliced, count_bits
 from .stored_filter import filtered
 from .tables import RenamedTable, Table
 
@@ -185,7 +185,7 @@ class Subset:
             masks = (np.ones(min(size, count - at), bool) for at in range(0, count, size))
         else:
             packed = [(np.packbits(mask), len(mask)) for mask in self._matches(op.among, last)]
-            total = sum(int(np.bitwise_count(bits).sum()) for bits, _ in packed)
+            total = sum(int(count_bits(bits).sum()) for bits, _ in packed)
             masks = (np.unpackbits(bits, count=n).view(bool) for bits, n in packed)
         seen, kept = 0, round(op.fraction * total)
         for candidates in masks:
