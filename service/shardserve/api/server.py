@@ -99,9 +99,10 @@ def run(catalog: Catalog, listener: socket.socket) -> None:
 
 def _allow_descriptors() -> None:
     """The usual soft limit, 1,024, is below `max_streams`, and shards need descriptors too."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (max(soft, 10_240), hard):  # macOS may refuse more than the first, its OPEN_MAX.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _config(app: FastAPI | WorkerApp, settings: Settings) -> uvicorn.Config:
