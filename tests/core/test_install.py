@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -47,6 +48,10 @@ def install(folder, requirement, **environment):
     return folder / "bin"
 
 
+def errors_of(programs, code):
+    return subprocess.run([programs / "python", "-c", code], capture_output=True, text=True).stderr
+
+
 def assert_serves(programs, parser, tmp_path):
     shard = write_shard(tmp_path / "data.tfrecord", numbered(100))
     with Server(shard, program=[programs / "shardserve", "serve"]) as server:
@@ -63,6 +68,37 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
 def test_a_git_url_without_a_compiler(source, tmp_path):
     programs = install(tmp_path / "venv", f"git+{source.as_uri()}", CC="no-such-compiler")
     assert_serves(programs, "protobuf", tmp_path)
+    assert "far slower: the C extension is not built" in errors_of(programs, "import shardserve")
+
+
+def test_a_wheel_for_others_is_not_built_without_its_kernels(source, tmp_path):
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    environment = {**os.environ, "CIBUILDWHEEL": "1", "CC": "no-such-compiler"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode and "no-such-compiler" in done.stdout + done.stderr
+    assert not list(source.rglob("*.whl"))
+
+
+def test_removing_one_of_both_distributions_says_how_to_repair_the_other(source, tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
+    for project in (source, source / "client"):
+        run(*build, project, env={**os.environ, "CC": "no-such-compiler"})
+    wheels = {wheel.name.split("-")[0]: wheel for wheel in tmp_path.glob("*.whl")}
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    borrow_dependencies = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
+
+    for kept, removed in (sorted(wheels), sorted(wheels, reverse=True)):
+        use = f"{borrow_dependencies}; import {kept}; assert sys.prefix in {kept}.__file__"
+        run(*pip, "install", "--no-deps", "--no-compile", *wheels.values())
+        run(programs / "python", "-c", use)
+        run(*pip, "uninstall", "--yes", removed)
+        said = errors_of(programs, use).splitlines()[-1]
+        assert said.startswith(f"ImportError: {kept.replace('_', '-')} has lost")
+        repair = said.split("`")[-2].split()
+        run(*pip, "install", "--no-compile", *repair, wheels[kept])
+        run(programs / "python", "-c", use)
 
 
 def test_the_client_alone(source, tmp_path):

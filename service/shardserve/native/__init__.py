@@ -1,5 +1,6 @@
 """The C kernels. Each has a readable Python twin, which serves where they were not built."""
 
+import logging
 import os
 from enum import IntEnum
 
@@ -10,6 +11,8 @@ try:
     from . import _kernels as kernels
 except ImportError:
     _absent = "the C extension is not built; install a C compiler and reinstall"
+    if not os.environ.get("SHARDSERVE_NO_NATIVE"):  # pip hides the build's own warning.
+        logging.getLogger(__name__).warning("Shardserve will be far slower: %s.", _absent)
 else:
     _absent = "SHARDSERVE_NO_NATIVE is set" if os.environ.get("SHARDSERVE_NO_NATIVE") else ""
     _instructions = kernels.select_instructions(False)
