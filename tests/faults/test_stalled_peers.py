@@ -123,15 +123,17 @@ def test_a_host_that_cannot_push_back_gets_streams_in_parts(shard, monkeypatch):
     from shardserve.cluster import replica
 
     monkeypatch.setattr(replica, "_PART_BYTES", 2_500_000)
+    built = []
+    monkeypatch.setattr("shardserve.api.stream._report", lambda run: built.append(run.steps))
     app = replica.InParts(create_app(Catalog(Settings(paths=[str(shard)]))))
     host = uvicorn.Server(uvicorn.Config(app, ws="none", log_config=None))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     (thread := threading.Thread(target=host.run, args=([listener],))).start()
     try:
-        stream = ss.Client(url).dataset("d").batches(10, shuffle=False)
+        stream = ss.Client(url, retry_seconds=0).dataset("d").batches(10, shuffle=False)
         assert [number for batch in stream for number in batch["id"]] == list(range(100))
-        assert stream.stats.retries
+        assert stream.stats.retries and sum(built) == 10  # None was built and thrown away.
 
         found, skip, is_whole = [], 0, False
         while not is_whole:

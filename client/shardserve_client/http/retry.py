@@ -52,6 +52,10 @@ class Retrier:
         if code == "computing":  # The server held the request for a while, and is at work.
             self.progressed(url)
             return 0.02
+        if code == "stream_too_long":  # One part has come whole, and the next can be asked for.
+            self.progressed(url)
+            self._uncounted += 1
+            return 0
         self.faults[url] = error
         self._failures[url] += 1
         self._uncounted += 1

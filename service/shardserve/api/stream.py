@@ -90,7 +90,7 @@ class BatchResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runs = Runs(self._job, self._encode, _report)
+        runs = Runs(self._job, self._encode, _report, scope.get(MAX_STREAM_BYTES, math.inf))
         with self._streams.opening(), contextlib.closing(runs), contextlib.suppress(Disconnected):
             sending = asyncio.create_task(self._send(runs, scope, send))
             listening = asyncio.create_task(until_disconnected(receive))
@@ -107,21 +107,21 @@ class BatchResponse(Response):
 
     async def _send(self, runs: Runs[Piece], scope: Scope, send: Send) -> None:
         body = Body(scope, send, self._streams.settings.stall_seconds)
-        end, error, steps, size = self._job.start, None, 0, 0
+        end, error, steps = self._job.start, None, 0
         start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
         try:
             while run := await _first(runs):
-                if size >= scope.get(MAX_STREAM_BYTES, math.inf):
-                    raise _too_long(steps)
                 if run.steps and not steps:
                     await send(start)
                 await _write(body, runs, run)
-                end, steps, size = run.end, steps + run.steps, size + run.size
+                end, steps = run.end, steps + run.steps
                 if run.error:
                     raise _as_ours(run.error)
                 if self._streams.is_closing:
                     raise UnavailableError("The server is shutting down.", "shutting_down")
                 runs.advance(self._streams.run_bytes())
+            if runs.is_cut_short:
+                raise _too_long(steps)
         except ShardserveError as caught:
             if not steps:
                 raise  # Nothing is sent yet, so it can have its own status.

@@ -4,6 +4,7 @@ Each trip to a thread and to a socket has a fixed cost, so small batches are bui
 """
 
 import contextlib
+import math
 import time
 import traceback
 from collections import deque
@@ -54,14 +55,23 @@ class _Slot(Generic[T]):
     size: int
     """A guess at its bytes. Building stops early if they turn out to be far more."""
     task: Task[Run[T]] | None = None
+    is_begun: bool = False
 
 
 class Runs(Generic[T]):
-    """A job's runs. Wait on each future that `pending` gives, then use `first`, then `advance`."""
+    """A job's runs. Wait on each future that `pending` gives, then use `first`, then `advance`.
+
+    No run is begun that would start past `max_bytes`, so a stream that ends there wastes no work.
+    """
 
     def __init__(
-        self, job: Job, encode: Encode[T], on_built: Callable[[Run[T]], None] = lambda run: None
+        self,
+        job: Job,
+        encode: Encode[T],
+        on_built: Callable[[Run[T]], None] = lambda run: None,
+        max_bytes: float = math.inf,
     ) -> None:
+        self._bytes_left = max_bytes
         self._job, self._encode, self._on_built = job, encode, on_built
         self._slots: deque[_Slot[T]] = deque()
         self._length, self._size = 1, 0  # Of the next run: its steps, and a guess at its bytes.
@@ -71,25 +81,35 @@ class Runs(Generic[T]):
         self._read_ahead = job.read_ahead()
         self._planning: Task[list[Step]] | None = None
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether there are more steps, but `max_bytes` has been reached."""
+        return self._bytes_left <= 0 and bool(self._slots) and not self._slots[0].is_begun
+
     def pending(self) -> Future[Any] | None:
         """Start what there is room for. None once the first run is built, or there is no more."""
         self._plan_ahead()
         if not self._slots:
             return self._planning.future if self._planning else None
+        if self.is_cut_short:
+            return None
         first, *later = self._slots
         if first.task:
             executor.need(first.task)
         else:
             first.task = executor.submit(self._work(first), first.size)
+        first.is_begun, bytes_left = True, self._bytes_left - first.size
         for slot in later:
-            slot.task = slot.task or executor.submit_ahead(self._work(slot), slot.size)
+            if not slot.task and bytes_left > 0:
+                slot.task = executor.submit_ahead(self._work(slot), slot.size)
             if not slot.task:
                 break
+            slot.is_begun, bytes_left = True, bytes_left - slot.size
         return None if first.task.future.done() else first.task.future
 
     def first(self) -> Run[T] | None:
         """The next run, which holds its memory until `advance` or `give_back`."""
-        if not self._slots:
+        if not self._slots or self.is_cut_short:
             return None
         slot = self._slots[0]
         assert slot.task
@@ -102,6 +122,7 @@ class Runs(Generic[T]):
 
     def advance(self, run_bytes: int = _RUN_BYTES) -> None:
         """Be done with the first run, and aim the coming ones at `run_bytes` or less."""
+        self._bytes_left -= self._slots[0].size
         if not (task := self._slots.popleft().task):  # It was given back with its last bytes.
             return
         run = task.future.result()
