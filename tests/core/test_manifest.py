@@ -12,7 +12,7 @@ from natsort import natsort_key
 import shardserve
 from shardserve.catalog import indexer, manifest
 from shardserve.catalog.naming import natural_key
-from shardserve.storage.cache import resolved
+from shardserve.storage.leases import resolved
 from support import framed, ids, numbered, run_here, write_file, write_shard
 
 

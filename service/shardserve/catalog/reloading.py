@@ -31,7 +31,7 @@ def maintained(catalog: Catalog) -> Iterator[None]:
         if catalog.settings.reload_seconds is not None and is_main:
             before = signal.signal(signal.SIGHUP, lambda *_: wakes.put(True))
             stack.callback(signal.signal, signal.SIGHUP, before)
-        lease = stack.enter_context(contextlib.closing(Lease(catalog.cache)))
+        lease = stack.enter_context(contextlib.closing(Lease(catalog.cache.folder)))
         stack.enter_context(catalog)
         stack.callback(wakes.put, False)
         threading.Thread(
@@ -49,7 +49,7 @@ def _maintain(catalog: Catalog, lease: Lease, wakes: SimpleQueue[bool]) -> None:
         if leased != (state := (catalog.entries, catalog.retired.snapshots)):
             files = [file for entry in state[0].values() for file in entry.found.shards]
             files += [shard.file for snapshot in state[1] for shard in snapshot.shards]
-            with contextlib.suppress(ShardserveError):  # A full disk must not end the reloads.
+            with contextlib.suppress(OSError):  # A full disk must not end the reloads.
                 lease.hold(file.path for file in files)
                 leased = state
         with contextlib.suppress(Empty):

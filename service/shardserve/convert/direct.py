@@ -11,11 +11,11 @@ import io
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
@@ -23,7 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardserve.catalog.discovery import split_source
 from shardserve.settings import DatasetSettings, Settings
 from shardserve.storage.cache import Cache, stamp_of
-from shardserve.storage.leases import leased_shards
+from shardserve.storage.leases import Lease, leased_shards
 from shardserve_client.errors import DataError, RequestError, unknown_name
 
 from .conversion import convert
@@ -42,9 +42,10 @@ Reporting = Callable[[], AbstractContextManager[Report]]
 
 def with_sources_converted(settings: Settings, reporting: Reporting) -> Settings:
     """The same settings, with every source that holds no shards replaced by its copy."""
-    if (replaced := _replace_all(settings, reporting)) == settings.sources():
+    copies = _Copies(settings)
+    if (replaced := copies.update(reporting)) == settings.sources():
         return settings
-    return settings.with_copies(replaced, partial(_replace_all, settings, _logged))
+    return settings.with_copies(replaced, copies.update)
 
 
 def log(message: str) -> None:
@@ -56,11 +57,44 @@ def _logged() -> AbstractContextManager[Report]:
     return nullcontext(Report(log))
 
 
-def _replace_all(settings: Settings, reporting: Reporting) -> list[str]:
-    return [new for source in settings.sources() for new in _replace(source, settings, reporting)]
+class _Source(NamedTuple):
+    """Files that become one dataset."""
+
+    name: str
+    kind: str
+    paths: list[Path]
+    options: Options
+    folder: Path
 
 
-def _replace(source: str, settings: Settings, reporting: Reporting) -> list[str]:
+class _Copies:
+    """The copies of some settings' sources, which are not evicted while this lives."""
+
+    def __init__(self, settings: Settings, folders: Iterable[Path] = ()) -> None:
+        self._settings = settings
+        self._lease = Lease(settings.cache_dir)
+        weakref.finalize(self, self._lease.close)
+        self._hold(folders)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Copies, (self._settings, self._folders)
+
+    def update(self, reporting: Reporting = _logged) -> list[str]:
+        """Convert what is new or changed, and give the sources to serve."""
+        settings = self._settings
+        found = [one for given in settings.sources() for one in _find(given, settings, reporting)]
+        self._hold(source.folder for source in found if isinstance(source, _Source))
+        return [s if isinstance(s, str) else _copy_of(s, settings, reporting) for s in found]
+
+    def _hold(self, folders: Iterable[Path]) -> None:
+        self._folders = list(folders)
+        if self._folders:
+            with suppress(OSError):  # A full disk can still serve the copies that it has.
+                self._lease.hold(folder / "any" for folder in self._folders)
+
+
+def _find(source: str, settings: Settings, reporting: Reporting) -> Sequence[str | _Source]:
+    """What there is to convert; or the source itself, if it holds shards."""
     if "://" in source:
         return [source]
     given_name, path = split_source(source)
@@ -84,13 +118,25 @@ def _replace(source: str, settings: Settings, reporting: Reporting) -> list[str]
         folders = (folder for group in groups.values() for folder in group)
         classes = sorted({name for folder in folders for name in class_folders(folder)})
         options = dataclasses.replace(options, classes=_as_flag(classes) or None)
+    top = settings.cache_dir / f"converted-v{_VERSION}"
+    return [
+        _Source(
+            f"{name}.{split}" if split else name,
+            kind,
+            group,
+            options,
+            top / _digest([repr(options), *(str(path.resolve()) for path in group)]),
+        )
+        for split, group in groups.items()
+    ]
+
+
+def _copy_of(source: _Source, settings: Settings, reporting: Reporting) -> str:
     try:
-        return [
-            f"{name}{f'.{split}' if split else ''}={_cached(group, options, settings, reporting)}"
-            for split, group in groups.items()
-        ]
+        return f"{source.name}={_cached(source, settings, reporting)}"
     except (DataError, RequestError) as error:
-        hint = f" Flags are those of `shardserve convert {kind}`, or `options` in the config file."
+        command = f"shardserve convert {source.kind}"
+        hint = f" Flags are those of `{command}`, or `options` in the config file."
         raise type(error)(f"{error}{hint if ' --' in str(error) else ''}", error.code) from None
 
 
@@ -121,13 +167,15 @@ def _as_flag(value: Any) -> Any:
     return text.getvalue()
 
 
-def _cached(paths: list[Path], options: Options, settings: Settings, reporting: Reporting) -> Path:
+def _cached(source: _Source, settings: Settings, reporting: Reporting) -> Path:
     cache = Cache(settings.cache_dir, settings.cache_size)
-    folder = cache.folder / f"converted-v{_VERSION}"
-    folder /= _digest([repr(options), *(str(path.resolve()) for path in paths)])
+    paths, options, folder = source.paths, source.options, source.folder
     with cache.writing():
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
+        with cache.writing():
+            folder.mkdir(exist_ok=True)
+        _touch(folder)
         with readable(paths[0]):
             out = folder / _digest(_stamps(paths, options))
         warnings = folder.with_suffix(".warnings")
@@ -142,10 +190,22 @@ def _cached(paths: list[Path], options: Options, settings: Settings, reporting: 
                 for stale in set(folder.iterdir()) - {out}:
                     if stale.resolve() not in served:
                         shutil.rmtree(stale, ignore_errors=True)
+                _touch(folder.parent)
+                if excess := cache.count_converted():
+                    report.say(
+                        f"Warning: with the copy of {paths[0]}, what is in use exceeds "
+                        f"--cache-size by {excess:,} bytes."
+                    )
             elif warnings.exists():
                 for warning in warnings.read_text("utf-8").splitlines():
                     report.say(warning)
     return out
+
+
+def _touch(folder: Path) -> None:
+    """Eviction goes by a source's time, and servers count again when that of all sources moves."""
+    with suppress(OSError):
+        os.utime(folder)
 
 
 def _convert(

@@ -123,7 +123,8 @@ class Executor:
         self._over_budget: Task[Any] | None = None
 
     def configure(self, settings: Settings) -> None:
-        self._settings = settings
+        # Only the fields: the original also keeps its converted copies from eviction.
+        self._settings = Settings.model_construct(**dict(settings))
 
     @property
     def settings(self) -> Settings:

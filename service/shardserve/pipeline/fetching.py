@@ -15,7 +15,7 @@ def fetch_step(view: Epochs, shuffle: Shuffle, reads_twice: bool) -> Prefetcher:
         return prefetcher_of(view, shuffle, reads_twice)
     fetchers = list({snapshot.reader.fetcher for snapshot in view.table.snapshots})
     size = sum(size for fetcher in fetchers for size in fetcher.inflated_sizes)
-    if shuffle.kind and size and size > fetchers[0].cache.room(size):
+    if shuffle.kind and size and size > fetchers[0].cache.overdraw(size):
         raise RequestError(
             f"Shuffling the {rows.name} of compressed objects needs {size:,} bytes in the cache, "
             f"and {fetchers[0].cache.describe_room()}. Raise --cache-size, or store the shards "

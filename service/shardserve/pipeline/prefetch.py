@@ -11,6 +11,7 @@ theirs, but a global shuffle of small records has no runs, so its shards are pre
 
 import contextlib
 import ctypes
+import math
 import resource
 import threading
 import time
@@ -217,10 +218,11 @@ class _StoreWindows(Prefetcher):
 
     def _plan(self, size: int) -> tuple[int, bool]:
         """The positions in a window, and whether there is room to fetch the next one ahead."""
-        shuffle, count, room, record = self._shuffle, self._view.count, self._room, self._record
+        shuffle, count, record = self._shuffle, self._view.count, self._record
         inflated = [size for fetcher in self._stored for size in fetcher.inflated_sizes]
         whole, largest = sum(inflated), max(inflated, default=0)
-        if largest > room or (shuffle.kind and whole > room):
+        fits, room = self._can_have(whole if shuffle.kind else largest), self._room
+        if not fits:
             alternative = "store the shards uncompressed" if largest > room else "use shuffle=False"
             raise self._refusal(
                 "Inflating the compressed objects of",
@@ -231,6 +233,8 @@ class _StoreWindows(Prefetcher):
             if (needed := min(size, whole + count * (record + PAGE_BYTES))) <= room:
                 return 0, False
             if record < (least := executor.settings.min_fetch_size):
+                if self._can_have(needed):
+                    return 0, False
                 raise self._refusal(
                     "A global shuffle of",
                     needed,
@@ -248,11 +252,19 @@ class _StoreWindows(Prefetcher):
             return span, window * _ROOM_FOR_TWO <= room
         if record >= WORTH_A_REQUEST_BYTES:  # Then a part of a window can be fetched alone.
             return max(1, int(room / 4 / record)), True
+        if self._can_have(needed):
+            return span, False
         fitting = int((room / _ROOM_FOR_ONE / WINDOW_BLOCKS - PAGE_BYTES) / record)
         smaller = f"Use block_size={fitting} or less, or raise" if fitting > 0 else "Raise"
         raise self._refusal(
             f"With block_size={shuffle.block_size}, a window of", needed, f"{smaller} --cache-size."
         )
+
+    def _can_have(self, needed: float) -> bool:
+        """Whether there is so much room, for a request that is otherwise refused."""
+        if needed > self._room:
+            self._room = self._first.cache.overdraw(math.ceil(needed))
+        return needed <= self._room
 
     def _refusal(self, what: str, needed: float, alternative: str) -> RequestError:
         names = ", ".join(repr(snapshot.name) for snapshot in self._stored.values())
@@ -265,7 +277,7 @@ class _StoreWindows(Prefetcher):
 
     def _fetch_positions(self, epoch: int, least: int, greatest: int) -> None:
         # A batch, or a window of bucketing or packing, is read all at once.
-        if (needed := (greatest - least + 1) * self._record) > self._room:
+        if not self._can_have(needed := (greatest - least + 1) * self._record):
             what = f"Reading {greatest - least + 1:,} records at once from"
             raise self._refusal(what, needed, "Lower the batch size, or raise --cache-size.")
         last = greatest // self._span

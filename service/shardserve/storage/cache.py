@@ -6,15 +6,16 @@ never stands for two contents, whoever shares the cache.
 """
 
 import contextlib
-import functools
 import gc
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
 import threading
+import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -25,10 +26,16 @@ from filelock import FileLock
 from shardserve_client.errors import ShardserveError
 
 from .block_cache import SPARSE_SUFFIX, BlockCache
+from .converted import ConvertedCopies
 
 FORMAT_VERSION = 2
 
 _FREE_DISK_MARGIN = 64 << 20
+_LEAST_SHARE = 4
+"""However large the converted copies, they leave fetched ranges one part in so many."""
+_EVICT_AGAIN_SECONDS = 10
+
+logger = logging.getLogger("shardserve")
 
 
 class CacheError(ShardserveError):
@@ -46,15 +53,6 @@ def stamp_of(file: Path | os.stat_result) -> str:
 
 def folder_name(shard: Path) -> str:
     return digest(os.fsencode(shard.resolve()))
-
-
-def resolved(paths: Iterable[Path]) -> Iterator[str]:
-    """As `Path.resolve`, but with each folder resolved only once."""
-    real = functools.cache(os.path.realpath)
-    for path in map(str, paths):
-        folder, name = os.path.split(path)
-        is_plain = name not in ("", "..") and not os.path.islink(path)  # noqa: PTH114
-        yield os.path.join(real(folder), name) if is_plain else real(path)  # noqa: PTH118
 
 
 def digest(data: bytes) -> str:
@@ -139,6 +137,9 @@ class Cache:
         self._shards = folder / f"shards-v{FORMAT_VERSION}"
         self._own_slots: WeakValueDictionary[tuple[str, str], Slot] = WeakValueDictionary()
         self._used: int | None = None
+        self._converted = ConvertedCopies(folder)
+        self._overdrawn = 0
+        self._evict_after = 0.0
         self._has_collected = False
         if checks:
             with self.writing():
@@ -213,14 +214,18 @@ class Cache:
             partial.unlink(missing_ok=True)
 
     def reserve(self, size: int, held: int, purpose: str) -> None:
-        """Claim room for `size` bytes on top of `held`, evicting idle copies, oldest first."""
+        """Claim room for `size` bytes on top of `held`, evicting idle copies, oldest first.
+
+        Converted copies that are in use may take the cache over its budget, but refuse nothing.
+        """
         with _lock:
             self._used = self._inflated_bytes()
-            if self._shortfall(self._used + size, size) > 0:
+            if self._shortfall(self._used + size, size) > 0 or self._is_crowded(size):
                 self._evict(size)
             with self.writing():  # Fetched ranges give way, as they can be fetched again.
                 if (left := self.budget - self._used - size) >= 0:
-                    self.blocks.shrink(min(left, self.blocks.totals()[0] + self.free() - size))
+                    spare = self.blocks.totals()[0] + self.free() - size
+                    self.blocks.shrink(min(self._share_of(left), spare))
             if (short := self._shortfall(self._used + size, size)) > 0:
                 over = self._used + size > self.budget
                 limit = f"its budget of {self.budget:,} bytes" if over else "the disk's free space"
@@ -232,6 +237,15 @@ class Cache:
                 )
             self._used += size
 
+    def count_converted(self) -> int:
+        """Make room for new converted copies. Gives the bytes by which those in use exceed it."""
+        with _lock, self.writing():
+            if self._inflated_bytes() + self._converted.size(recount=True) > self.budget:
+                self._evict(0)
+            left = self.budget - self._inflated_bytes() - self._converted.size()
+            self.blocks.shrink(max(0, left))
+            return max(0, -left)
+
     def release(self, size: int) -> None:
         with _lock:
             self._used = max(0, (self._used or 0) - size)
@@ -240,19 +254,31 @@ class Cache:
         """The bytes that fetched ranges may take. Idle copies are evicted for those `wanted`."""
         with self.writing():
             held = self.blocks.totals()[0]
-            if self._limit(held) < wanted and self._inflated_bytes():
+            if self._limit(held) < wanted and (self._inflated_bytes() or self._converted.size()):
                 with _lock:
                     self._evict(wanted)
             return max(0, self._limit(held))
 
+    def overdraw(self, needed: int) -> int:
+        """As `room`, for a request that would be refused: it gets what converted copies take."""
+        if (room := self.room(needed)) >= needed:
+            return room
+        with self.writing():
+            if needed > min(self._left(), self.blocks.totals()[0] + self.free()):
+                return room
+        if not self._overdrawn:
+            logger.warning("With its converted copies, the cache has to exceed --cache-size.")
+        self._overdrawn = max(self._overdrawn, needed)
+        return needed
+
     def describe_room(self) -> str:
         room = self.room()
-        is_disk = room < self.budget - self._inflated_bytes()
+        is_disk = room < self._share_of(self._left())
         cause = "the disk's free space" if is_disk else "--cache-size"
         return f"{cause} leaves {room:,} at {self.folder}"
 
     def require(self, size: int, purpose: str) -> None:
-        if self.room(size) < size:
+        if self.overdraw(size) < size:
             raise CacheError(
                 f"{purpose} needs {size:,} bytes in the cache, and {self.describe_room()}.",
                 "cache_full",
@@ -264,7 +290,18 @@ class Cache:
             return self.blocks.add(sparse, start, data, self._limit, evicts)
 
     def _limit(self, held: int) -> int:
-        return min(self.budget - self._inflated_bytes(), held + self.free())
+        return min(self._share_of(self._left()), held + self.free())
+
+    def _left(self) -> int:
+        return self.budget - self._inflated_bytes()
+
+    def _share_of(self, left: int) -> int:
+        """What fetched ranges may have of the bytes that inflated copies leave."""
+        return min(left, max(left - self._converted.size(), left // _LEAST_SHARE, self._overdrawn))
+
+    def _is_crowded(self, size: int) -> bool:
+        """Whether converted copies leave too little room, and evicting is worth another try."""
+        return self._converted.size() + size > self._left() and time.monotonic() > self._evict_after
 
     def free(self) -> int:
         """The bytes that the disk can spare."""
@@ -295,11 +332,18 @@ class Cache:
             self._has_collected = True
             gc.collect()
         busy = {slot.inflated for slot in _slots_in_use}
-        for path in sorted(copies, key=lambda p: (p.suffix != ".partial", copies[p].st_atime)):
-            if self._shortfall(self._used + size, size) <= 0:
-                return
-            if path not in busy and _remove_copy(path):
-                self._used -= copies[path].st_size
+        idle = [(p, s.st_size, s.st_atime) for p, s in copies.items() if p not in busy]
+        idle += self._converted.idle()
+        converted = self._converted.size()
+        for path, freed, _ in sorted(idle, key=lambda c: (c[0].suffix != ".partial", c[2])):
+            if self._shortfall(self._used + converted + size, size) <= 0:
+                break
+            if path in copies:
+                self._used -= freed * _remove_copy(path)
+            else:
+                converted -= freed * self._converted.remove(path)
+        if self._used + self._converted.size(recount=True) + size > self.budget:
+            self._evict_after = time.monotonic() + _EVICT_AGAIN_SECONDS
 
 
 def _remove_copy(path: Path) -> bool:

@@ -1,35 +1,35 @@
-"""How a running server tells `shardserve cache prune` which shards it serves.
+"""How a process tells pruning and eviction which shards it serves.
 
 A lease is a file of their paths. It counts while it is locked, so it ends with its process.
 """
 
 import contextlib
 import fcntl
+import functools
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
-
-from .cache import Cache, resolved
 
 FOLDER = "leases-v1"
 
 
 class Lease:
-    """One server's lease."""
+    """One lease in a cache folder."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Path) -> None:
         self._cache = cache
         self._held: tuple[Path, BinaryIO] | None = None
         self._is_closed = False
+        self._pid = os.getpid()
 
     def hold(self, shards: Iterable[Path]) -> None:
         """These, in place of those held so far."""
         if self._is_closed:
             return
-        path = self._cache.folder / FOLDER / uuid.uuid4().hex
-        with self._cache.writing(), contextlib.ExitStack() as on_failure:
+        path = self._cache / FOLDER / uuid.uuid4().hex
+        with contextlib.ExitStack() as on_failure:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = on_failure.enter_context(_create_locked(path))
             on_failure.callback(path.unlink, missing_ok=True)
@@ -47,7 +47,17 @@ class Lease:
         held, self._held = self._held, None
         if held:
             with contextlib.suppress(OSError), held[1]:
-                held[0].unlink()
+                if self._pid == os.getpid():  # A forked child leaves its parent's.
+                    held[0].unlink()
+
+
+def resolved(paths: Iterable[Path]) -> Iterator[str]:
+    """As `Path.resolve`, but with each folder resolved only once."""
+    real = functools.cache(os.path.realpath)
+    for path in map(str, paths):
+        folder, name = os.path.split(path)
+        is_plain = name not in ("", "..") and not os.path.islink(path)  # noqa: PTH114
+        yield os.path.join(real(folder), name) if is_plain else real(path)  # noqa: PTH118
 
 
 def _create_locked(path: Path) -> BinaryIO:
