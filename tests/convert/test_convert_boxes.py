@@ -8,7 +8,7 @@ from convert_support import fail, picture, succeed, tf_examples, tf_records
 
 import shardserve
 import shardserve_client as ss
-from support import write_file
+from support import run_here, write_file
 
 BOXES = {
     "a.jpg": [("cat", 3, 4, 30, 20), ("o'dog", 9, 8, 60, 40)],
@@ -108,6 +108,7 @@ def test_a_bad_box_or_image_names_its_place(tf, tmp_path, layout, box, image):
     [
         (HEADER + "a.jpg,40,60,cat,1,1,2,2", "not 40 wide and 60 high"),
         (HEADER + "a.jpg,99,40,cat,1,1,2,2\na.jpg,60,40,cat,1,1,2,2", "another size"),
+        (HEADER + "a.jpg,NaN,40,cat,1,1,2,2", "line 2 (a.jpg): 'NaN' is not a number"),
         (HEADER + "a.jpg,60,40,cat,5,1,2,2", "inside out"),
         (HEADER + "a.jpg,60,40,cat,1,1,2,", "line 2 (a.jpg): '' is not a number"),
         (HEADER + "a.jpg,60,40,cat,0.1,0.1,0.5,0.5", "must be in pixels"),
@@ -118,6 +119,27 @@ def test_a_bad_table_says_why(tmp_path, text, message):
     command, _ = make(table, tmp_path)
     command[2].write_text(text)
     assert message in fail(*command)
+
+
+@pytest.mark.parametrize("layout", [table, coco])
+def test_a_folder_with_one_file_of_boxes(tmp_path, layout):
+    (*verb, source, _, _, out), _ = make(layout, tmp_path)
+    succeed(*verb, tmp_path / "in", "--out", out)
+    assert len(shardserve.open(out)) == 3
+    write_file(source.with_name(f"test{source.suffix}"), source.read_bytes())
+    assert "has 2 files that may hold boxes" in fail(*verb, tmp_path / "in", "--out", out / "2")
+
+
+def test_classes_that_are_spelt_alike_and_a_size_left_out(tmp_path):
+    command, _ = make(table, tmp_path)
+    command[2].write_text(HEADER + "a.jpg,,40,cat,1,1,2,2\na.jpg,60,40,Cat,1,1,2,2")
+    assert "'Cat' and 'cat' are spelt alike" in run_here(*command, check=True).stderr
+
+
+def test_a_category_needs_a_name(tmp_path):
+    command, _ = make(coco, tmp_path)
+    command[2].write_text(command[2].read_text().replace('"cat"', "null"))
+    assert "category 17 has no name" in fail(*command)
 
 
 def test_numbered_classes_keep_their_ids(tmp_path):

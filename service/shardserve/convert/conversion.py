@@ -7,11 +7,11 @@ from pathlib import Path
 
 from shardserve_client.errors import DataError
 
-from .options import KINDS, Media, Options
+from .options import KINDS, Boxes, Media, Options
 from .output import Arrangement, Output
 from .reading import Reading, Report
 from .shards import Sharding
-from .sources import expand, files_in
+from .sources import annotations_in, expand, files_in
 from .staging import Staging
 
 
@@ -34,7 +34,9 @@ def convert(
     kind = next(name for name, kind in KINDS.items() if type(options) is kind)
     read = importlib.import_module(f"{__package__}.kinds.{kind}").read
     paths = expand(sources)
-    if not isinstance(options, Media):
+    if isinstance(options, Boxes):
+        paths = annotations_in(paths)
+    elif not isinstance(options, Media):
         paths = files_in(paths, options.suffixes)
     staging = Staging(out, overwrite, paths)
     output = Output(staging, sharding, arrangement)

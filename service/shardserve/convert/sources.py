@@ -11,16 +11,18 @@ from natsort import natsorted
 
 from shardserve.catalog import naming
 from shardserve.catalog.files import walk
+from shardserve.formats import sidecar
 from shardserve.formats.sniff import sniff
 from shardserve_client.errors import DataError, NotFoundError, RequestError
 
-from .options import KINDS, Media, Options
+from .options import KINDS, Boxes, Media, Options
 from .reading import readable
 
 _GUESSED = {name: kind.suffixes for name, kind in KINDS.items() if name not in ("binary", "boxes")}
 _ONLY_IF_NAMED = (".txt", ".json")
 """In a folder, these are likelier to be notes and sidecars than data."""
 _SNIFFED_OF_A_KIND = 64
+_ANNOTATIONS = (".json", ".csv", ".tsv")
 
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
@@ -54,6 +56,27 @@ def files_in(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
         if not found:
             raise NotFoundError(f"{path} has no files that end in {', '.join(suffixes)}.")
         files += natsorted(found, key=lambda file: file.parts)
+    return files
+
+
+def annotations_in(paths: Iterable[Path]) -> list[Path]:
+    """Files as they were given; of a folder, its VOC XML, or else its only JSON file or table."""
+    files = []
+    for path in paths:
+        held = list(_visible_files(path)) if path.is_dir() else []
+        if not path.is_dir() or any(has_suffix(file, Boxes.suffixes) for file in held):
+            files += files_in([path], Boxes.suffixes)
+            continue
+        found = sorted(f for f in held if has_suffix(f, _ANNOTATIONS) and f.name != sidecar.NAME)
+        if not found:
+            ends = ", ".join(Boxes.suffixes + _ANNOTATIONS)
+            raise NotFoundError(f"{path} has no files that end in {ends}.")
+        if len(found) > 1:  # They are likely to be splits, which must not be mixed unasked.
+            raise RequestError(
+                f"{path} has {len(found):,} files that may hold boxes, such as {found[0]} and "
+                f"{found[1]}. Name those to convert."
+            )
+        files += found
     return files
 
 

@@ -3,10 +3,13 @@
 The annotations are COCO JSON, Pascal VOC XML or a table of boxes.
 """
 
+import contextlib
 import hashlib
 import io
 import json
+import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -123,7 +126,7 @@ def _read_coco(
     place = str(path)
     try:
         entries = document["images"]
-        categories = [(int(c["id"]), str(c["name"])) for c in document["categories"]]
+        categories = [(int(c["id"]), _category_name(c)) for c in document["categories"]]
         for number, entry in enumerate(entries):
             place = f"{path}, images[{number}]"
             if entry["id"] in images:
@@ -202,10 +205,10 @@ def _read_table(path: Path, encoding: str | None, reading: Reading) -> list[Anno
         image = images.setdefault(name, Annotated(place, path, name, 0, 0))
         try:
             width, height = (_number(cells.get(side) or 0) for side in ("width", "height"))
-            if width or height:
-                if (image.width, image.height) not in ((0, 0), (width, height)):
-                    raise ValueError("an earlier row gives the image another size")
-                image.width, image.height = width, height
+            sides = (image.width, width), (image.height, height)
+            if any(known and given and known != given for known, given in sides):
+                raise ValueError("an earlier row gives the image another size")
+            image.width, image.height = (known or given for known, given in sides)
             if cells["class"] or any(cells[corner] for corner in CORNERS):
                 corners = [_number(cells[corner]) for corner in CORNERS]
                 if not cells["class"]:
@@ -230,10 +233,16 @@ def _child(node: ElementTree.Element, name: str) -> str:
 
 
 def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise ValueError(f"{value!r:.40} is not a number") from None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise ValueError(f"{value!r:.40} is not a number")
+
+
+def _category_name(category: Mapping[str, Any]) -> str:
+    if category["name"] in (None, ""):
+        raise ValueError(f"category {category['id']} has no name")
+    return str(category["name"])
 
 
 def _explain(error: Exception) -> str:
@@ -273,6 +282,11 @@ def _describe_classes(names: Mapping[int, str], reading: Reading) -> None:
         listed = [names.get(id, str(id)) for id in range(max(names) + 1)]
         reading.encoder.class_names[f"{_OBJECT}/class/label"] = listed
     reading.note_classes(names)
+    spellings: dict[str, str] = {}
+    for name in names.values():
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(". ")
+        if (first := spellings.setdefault(" ".join(plain.split()), name)) != name:
+            reading.note(f"Warning: {first!a} and {name!a} are spelt alike, but are two classes.")
     if 0 in names:
         reading.note("Warning: a class has the id 0, which detectors often keep for background.")
 
