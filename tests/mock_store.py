@@ -32,6 +32,7 @@ class MockStore:
     allowed: set = field(default_factory=lambda: {"test"})
     refusal: tuple[int, str] = (403, "InvalidAccessKeyId")
     region: str | None = None
+    unlistable: str | None = None
     page: int = 1000
     faults: list = field(default_factory=list)
     """For each of the next requests to the bucket: None, or a delay and a status."""
@@ -102,6 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def list(self, query):
         store, prefix = self.server.store, query.get("prefix", "")
+        if prefix == store.unlistable:
+            return self.refuse(403, "AccessDenied")
         below = [key.removeprefix(prefix) for key in store.objects if key.startswith(prefix)]
         if "delimiter" in query:
             below = {"".join(rest.partition("/")[:2]) for rest in below}

@@ -97,7 +97,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(n, marks=pytest.mark.slow) if f[1] else n for n, f in FAULTS.items()]
+)
 def test_a_stray_is_listed_and_a_shard_fails_only_its_dataset(keyed, fault):
     scheme, infix, how, words = FAULTS[fault]
     keyed.page = 1000 if scheme == "az" else 2
@@ -114,6 +116,7 @@ def test_a_stray_is_listed_and_a_shard_fails_only_its_dataset(keyed, fault):
         shardserve.open(url, "set.other", on_damage="skip")
 
 
+@pytest.mark.slow
 def test_keys_with_two_slashes_hide_no_shard_and_replace_none(keyed):
     keyed.objects |= {
         "set/-a.tfrecord": SHARD,  # It sorts before the second slash.
@@ -137,6 +140,22 @@ def test_an_archived_shard_that_is_named_by_a_hash_is_not_left_out(keyed):
     keyed.objects = {"set/9fa3": SHARD, "set/c01e": Stored(SHARD, (403, "InvalidObjectState"))}
     with pytest.raises(ss.DataError, match="c01e: it is archived"):
         shardserve.open(URL)
+
+
+@pytest.mark.parametrize("source", [URL, f"set={URL}", f"set={URL}/*/*"])
+def test_an_archived_partition_fails_the_dataset_that_joins_it(keyed, source):
+    archived = Stored(SHARD, (403, "InvalidObjectState"))
+    keyed.objects = {"set/day=1/000000_0": archived, "set/day=2/000000_0": SHARD}
+    with pytest.raises(ss.DataError, match="day=1/000000_0: it is archived"):
+        shardserve.open(source, "set")
+    assert ids(shardserve.open(URL, "set.day=2")) == [6, 7, 8]
+
+
+def test_a_partition_that_cannot_be_listed_fails_the_dataset_that_joins_it(keyed):
+    keyed.objects = {f"set/day={n}/0.tfrecord": SHARD for n in (1, 2, 3)}
+    keyed.unlistable = "set/day=2/"
+    with pytest.raises(ss.DataError, match=r"list s3://data/set/day=2 \(AccessDenied"):
+        shardserve.open(URL, "set")
 
 
 def test_an_object_that_may_hold_records_is_warned_of(keyed):
@@ -200,6 +219,7 @@ def process_profile(folder):
     return f"credential_process=cat {write_file(folder / 'keys', json.dumps(keys).encode())}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("who", "profile", "name"),
     [
@@ -254,6 +274,7 @@ def test_keys_in_variables_outrank_a_profile_even_if_it_is_missing(keyed, monkey
     assert ids(shardserve.open(URL)) == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines", ["endpoint_url = {}", "services = own\n[services own]\ns3 =\n  endpoint_url = {}"]
 )
@@ -263,6 +284,7 @@ def test_a_profile_may_name_the_endpoint(keyed, tmp_path, monkeypatch, lines):
     assert ids(shardserve.open(URL)) == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["", "us-west-2"])
 def test_the_region_is_discovered(keyed, monkeypatch, given):
     if given:
@@ -284,6 +306,7 @@ def federated(store, tmp_path, monkeypatch):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(path))
 
 
+@pytest.mark.slow
 def test_googles_federated_credentials_are_exchanged_for_a_token(store, federated):
     store.allowed = {"federated"}
     store.objects["set//run.log"] = b"some text"
@@ -404,6 +427,7 @@ def test_a_replica_that_starts_with_refused_keys_is_passed_over_and_recovers(sto
         wait_until(lambda: bad.http.get("/v1/datasets/set.train").json().get("status") == "ready")
 
 
+@pytest.mark.slow
 def test_the_suite_leaves_no_default_endpoint(closed_address):
     import boto3
 

@@ -281,6 +281,8 @@ def _list(given: str, skipped: list[Skipped], anonymous: bool) -> _Listing:
         listing = _list_glob(storage, path, skipped)
     else:
         raise NotFoundError(f"{given} does not exist.", "no_shards")
+    own = skipped[before:]
+    skipped[before:] = files.restore_unreadable(storage, listing.folders, listing.root, own)
     if not any(listing.folders.values()) and not listing.unlisted:
         first = min(skipped[before:], key=lambda s: not isinstance(s, files.LeftOut), default=None)
         example = f" ({first.file} is {first.reason})" if first else ""

@@ -40,6 +40,7 @@ _MARKERS = re.compile(
 _NEVER_DATA = {PUBLISHED_FOLDER, ".git", ".hg", ".svn", ".dvc", ".snapshot", ".zfs"}
 """Folders whose shards, if they have any, are copies of those outside."""
 _EVENTS = re.compile(r"\.tfevents\.")
+_UNREADABLE = "unreadable: "
 _SEARCH_BYTES = 1 << 16
 _SEARCH_FILES = 2000
 _SNIFFED_FILES = 8
@@ -185,7 +186,9 @@ def choose_shards(
         else:
             candidates.append(path)
     for key in storage.shadowed(paths[0].parent) if paths else ():
-        skipped.append(Skipped(printable(key), "unreadable: its key is another's but for a slash"))
+        skipped.append(
+            Skipped(printable(key), _UNREADABLE + "its key is another's but for a slash")
+        )
     first = storage.file(candidates[0]) if candidates else None
     _published(storage, first)  # Lists a store's published indexes once, not on each thread.
     has_indexes = not (first and first.local_path) or storage.is_dir(
@@ -209,7 +212,7 @@ def choose_shards(
             shards.append(_shard_file(file, root))
             continue
         elif file.why_unreadable:
-            reason = f"unreadable: {file.why_unreadable}"
+            reason = _UNREADABLE + file.why_unreadable
         elif content is None or content.is_empty:
             reason = "empty" if content else "unreadable"
         else:
@@ -221,6 +224,33 @@ def choose_shards(
         )
         skipped.append((LeftOut if may_hold_records else Skipped)(label_of(path, root), reason))
     return shards
+
+
+def restore_unreadable(
+    storage: Storage, folders: dict[Path, list[ShardFile]], root: Path, skipped: list[Skipped]
+) -> list[Skipped]:
+    """Take for shards the unreadable objects that are named as those of other folders are.
+
+    A whole day's folder is archived at once, which leaves no shard in it to compare them with.
+    Gives what is still skipped.
+    """
+    lost = {s.file for s in skipped if isinstance(s, LeftOut) and s.reason.startswith(_UNREADABLE)}
+    if not lost:
+        return skipped
+    names = {shard.path.name for shards in folders.values() for shard in shards}
+    patterns = {pattern for name in names for pattern in _patterns(name)}
+    restored = set()
+    for folder, shards in folders.items():
+        for name in storage.names(folder):
+            if (label := label_of(folder / name, root)) not in lost:
+                continue
+            is_alike = _patterns(name) & patterns or (
+                "=" in folder.name and _is_another_id(name, names)
+            )
+            if is_alike and (found := storage.file(folder / name)):
+                shards.append(ShardFile(found, label))
+                restored.add(label)
+    return [s for s in skipped if s.file not in restored]
 
 
 def _reason_by_name(name: str) -> str | None:

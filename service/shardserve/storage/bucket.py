@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from shardserve_client.errors import DataError, RequestError, UnavailableError
@@ -58,7 +59,7 @@ class Bucket:
             except InvalidPathError:  # One such key costs obstore the whole listing.
                 if not is_lenient:
                     raise
-            return _list_any_keys(connection.s3_client, connection.name, folder and f"{folder}/")
+            return _list_any_keys(connection, folder and f"{folder}/")
 
         return self._try("list", folder, request, Retry(2))
 
@@ -94,7 +95,7 @@ class Bucket:
             # Well into an outage, one request asks whether it is over. The rest hold no thread.
             outage = self._outage and self._outage_beyond(retry)
             if outage and not self._probing.acquire(blocking=False):
-                raise UnavailableError(outage, "store_unavailable")
+                raise UnavailableError(self._cannot(verb, key) + outage, "store_unavailable")
             policy: Policy = "once" if outage else "list" if verb == "list" else "read"
             tried_at = time.monotonic()
             try:
@@ -102,7 +103,8 @@ class Bucket:
             except UnavailableError as error:
                 now, known = time.monotonic(), self._outage
                 goes_on = known and tried_at - known[1] < _OUTAGE_FORGOTTEN_SECONDS
-                self._outage = (known[0] if known and goes_on else tried_at, now, str(error))
+                why = str(error).removeprefix(self._cannot(verb, key))
+                self._outage = (known[0] if known and goes_on else tried_at, now, why)
                 # Other requests may be succeeding, and each of those ends the outage.
                 is_over = now - began >= retry.seconds or self._outage_beyond(retry)
                 if is_over or retry.cancelled.wait(_PAUSE_SECONDS):
@@ -130,9 +132,12 @@ class Bucket:
                 break
             connection = renewed
         raise failure.refusal(connection.is_anonymous, self._has_responded) or UnavailableError(
-            f"Cannot {verb} {self.url}/{key}: the store is not answering ({failure.reason}).",
+            f"{self._cannot(verb, key)}the store is not answering ({failure.reason}).",
             "store_unavailable",
         )
+
+    def _cannot(self, verb: str, key: str) -> str:
+        return f"Cannot {verb} {self.url}/{key}: "
 
     def _connect(self, refused: Connection | None = None, finds_region: bool = False) -> Connection:
         with self._connecting:
@@ -156,9 +161,9 @@ class Bucket:
     def _outage_beyond(self, retry: Retry) -> str | None:
         if (outage := self._outage) is None:
             return None
-        began, latest, message = outage
+        began, latest, why = outage
         is_current = time.monotonic() - latest < _OUTAGE_FORGOTTEN_SECONDS
-        return message if is_current and latest - began >= retry.seconds else None
+        return why if is_current and latest - began >= retry.seconds else None
 
 
 def bucket_at(url: str, anonymous: bool = False) -> Bucket:
@@ -173,14 +178,16 @@ def forget_if_reconfigured(url: str, anonymous: bool) -> None:
         _buckets.pop((url, anonymous), None)
 
 
-def _list_any_keys(client: Any, bucket: str, prefix: str) -> Listing:
-    paginator = client.get_paginator("list_objects_v2")
+def _list_any_keys(connection: Connection, prefix: str) -> Listing:
+    paginator = connection.s3_client.get_paginator("list_objects_v2")
+    pays = {"RequestPayer": "requester"} if connection.is_on("request_payer") else {}
+    pages = partial(paginator.paginate, Bucket=connection.name, **pays)
     folders, objects = [], []
-    for page in paginator.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
+    for page in pages(Prefix=prefix, Delimiter="/"):
         objects += page.get("Contents", [])
         for key in (folder["Prefix"] for folder in page.get("CommonPrefixes", [])):
             if key.removeprefix(prefix) in ("/", "./", "../"):
-                for below in paginator.paginate(Bucket=bucket, Prefix=key):
+                for below in pages(Prefix=key):
                     objects += below.get("Contents", [])
             else:
                 folders.append(key.removesuffix("/"))

@@ -45,6 +45,7 @@ _CLIENT_OPTIONS = {
 }
 """obstore reads these from variables only if it is given no options at all."""
 
+_TRUE = {"1", "true", "on", "yes", "y", "requester"}
 _DEFAULT_REGION = "us-east-1"
 _AWS_KEYS_SECONDS = 360
 """obstore asks again 300 s before the end. Keys from boto3 have 600 s left, or more."""
@@ -98,8 +99,7 @@ class Connection:
         scheme, _, self.name = url.partition("://")
         self._new_store = getattr(obstore.store, self._store_class)
         self._variables = given = variables(scheme)
-        skips = given.get("skip_signature", "").lower() in ("1", "true", "on", "yes", "y")
-        self.is_anonymous = anonymous or skips
+        self.is_anonymous = anonymous or self.is_on("skip_signature")
         self._endpoint = next(filter(None, map(given.get, self._endpoint_names)), None)
         self._config: dict[str, Any] = {"skip_signature": True} if anonymous else {}
         self._options: dict[str, Any] = dict(_TIMEOUTS)
@@ -110,6 +110,9 @@ class Connection:
         urls = [self._endpoint or "", *(v for name, v in given.items() if "endpoint" in name)]
         self._options["allow_http"] = any(url.startswith("http://") for url in urls)
         self._options |= {name: given[name] for name in given.keys() & _CLIENT_OPTIONS}
+
+    def is_on(self, variable: str) -> bool:
+        return self._variables.get(variable, "").lower() in _TRUE
 
     def store(self, policy: Policy) -> Any:
         if (store := self._stores.get(policy)) is None:
@@ -143,19 +146,25 @@ class Connection:
     def _configure(self, region: str | None) -> None:
         """Fill in what obstore does not find by itself."""
 
-    def _boto_client(self, session: Any, is_signed: bool, **given: Any) -> Any:
+    def _boto_client(self, session: Any, is_signed: bool, endpoint: str | None) -> Any:
         from botocore import UNSIGNED
         from botocore.config import Config
 
         proxy = self._variables.get("proxy_url")
+        is_virtual = self.is_on("virtual_hosted_style_request")
+        if endpoint and is_virtual:  # obstore's endpoint then has the bucket, and boto3's has not.
+            endpoint = endpoint.replace(f"://{self.name}.", "://", 1)
         config = Config(
+            region_name=self._config.get("region"),
+            s3={"addressing_style": "virtual" if is_virtual else "path"},
             signature_version=None if is_signed else UNSIGNED,
             connect_timeout=5,
             read_timeout=15,
             retries={"mode": "standard"},
             proxies=proxy and {"http": proxy, "https": proxy},
         )
-        return session.client("s3", config=config, **given)
+        verify = False if self.is_on("allow_invalid_certificates") else None
+        return session.client("s3", endpoint_url=endpoint, verify=verify, config=config)
 
     def _unusable(self, error: Exception, may_pass: bool) -> ShardserveError:
         message = f"Cannot get credentials for {self._url}: {str(error)[:400].rstrip('. ')}."
@@ -172,16 +181,13 @@ class _Amazon(Connection):
 
     @cached_property
     def s3_client(self) -> Any:
-        region = self._config.get("region")
-        return self._boto_client(
-            self._session(), not self.is_anonymous, endpoint_url=self._endpoint, region_name=region
-        )
+        return self._boto_client(self._session(), not self.is_anonymous, self._endpoint)
 
     def find_region(self) -> str | None:
         from botocore.exceptions import BotoCoreError, ClientError
 
         with contextlib.suppress(BotoCoreError):
-            client = self._boto_client(self._session(), False, endpoint_url=self._endpoint)
+            client = self._boto_client(self._session(), False, self._endpoint)
             try:
                 response = client.head_bucket(Bucket=self.name)
             except ClientError as error:
@@ -261,7 +267,7 @@ class _Google(Connection):
         import boto3
 
         endpoint = self._endpoint or "https://storage.googleapis.com"
-        client = self._boto_client(boto3.Session(), False, endpoint_url=endpoint)
+        client = self._boto_client(boto3.Session(), False, endpoint)
 
         def authorize(request: Any, **unused: Any) -> None:
             token = self._variables.get("bearer_token") or self._google_provider()["token"]
