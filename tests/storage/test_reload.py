@@ -57,6 +57,24 @@ def test_a_half_copied_shard_does_not_replace_a_ready_dataset(catalog, folder, c
     assert catalog.reload() == ["d.train"] and catalog.snapshot("d.train").records == 9
 
 
+def test_a_resume_hears_that_a_retired_snapshot_has_lost_a_shard(catalog, folder):
+    old = catalog.snapshot("d.train")
+    write_shard(folder / "train-2.tfrecord", numbered(3, 6))
+    catalog.reload()
+    assert catalog.pinned("d.train", old.fingerprint, old.roster) is old
+    moved = (folder / "train-0.tfrecord").rename(folder.with_name("away"))
+    catalog.reload()
+    assert catalog.pinned("d.train", old.fingerprint, None) is old  # A stream may not need it.
+    wanted = catalog.pinned("d.train", old.fingerprint, old.roster)
+    assert "1 of the 2 shards is gone" in str(wait_until(lambda: catalog.ask_for(wanted)))
+
+    moved.rename(folder / "train-3.tfrecord")
+    catalog.reload()
+    catalog.restore(wanted)
+    wait_until(lambda: catalog.pinned("d.train", old.fingerprint, old.roster) != wanted)
+    assert catalog.snapshot("d.train", old.fingerprint).reader.record(0) == example({"id": 0})
+
+
 def test_removed_datasets_and_changed_sidecars_are_noticed(catalog, folder):
     write_file(folder / "dataset_info.json", b"{}")
     write_file(folder / "id.labels.txt", b"a\nb\n")
@@ -110,6 +128,8 @@ def test_a_changed_source_is_converted_again(tmp_path):
         wait_until(lambda: leases.leased_shards(cache))
         client = ss.Client(server.url)
         old = client.dataset("rows")
+        state = old.batches(1).state_dict()
         write_file(tmp_path / "new", b"id\n3\n4\n5\n").replace(source)
         wait_until(lambda: len(client.dataset("rows")) == 3)
         assert (ids(old), ids(client.dataset("rows"))) == ([1, 2], [3, 4, 5])
+        assert ids(client.dataset("rows", state=state)) == [1, 2]

@@ -121,13 +121,11 @@ class BaseCatalog:
             return self.snapshot(name, fingerprint, patterns)
         # A new shard that is cut short in its first record adds damage, and changes nothing else.
         is_current = isinstance(outcome, Snapshot) and outcome.fingerprint == fingerprint
-        if (is_current and not (roster and entry.trouble)) or not _FINGERPRINT.fullmatch(
-            fingerprint
-        ):
+        is_served = is_current and not (roster and entry.trouble)
+        if is_served or not _FINGERPRINT.fullmatch(fingerprint):
             return self.snapshot(name, fingerprint, patterns)
-        if retired := self.retired.find(name, fingerprint, patterns):
-            return retired
-        return Wanted(entry.name, fingerprint, Roster.parse(roster) if roster else None)
+        wanted = Wanted(entry.name, fingerprint, Roster.parse(roster) if roster else None)
+        return self._kept(wanted, entry, patterns) or wanted
 
     def restore(self, wanted: Wanted) -> None:
         """Have the snapshot restored in the background. Once it has failed to be, this raises."""
@@ -138,6 +136,20 @@ class BaseCatalog:
 
     def ask_for(self, wanted: Wanted) -> ShardserveError | None:
         raise NotImplementedError
+
+    def _kept(self, wanted: Wanted, entry: Entry, patterns: Patterns = None) -> Snapshot | None:
+        """The retired snapshot. A job that resumes must hear now if that has lost shards."""
+        kept = self.retired.find(wanted.name, wanted.fingerprint, patterns)
+        if not (kept and wanted.roster and isinstance(current := entry.outcome, Snapshot)):
+            return kept
+        listed = {(shard.file.label, shard.summary.digest) for shard in current.shards}
+        is_whole = all(
+            (shard.file.label, shard.summary.digest) in listed
+            or not shard.summary.records
+            or shard.file.path.is_relative_to(self.cache.folder)  # A converted copy is leased.
+            for shard in kept.shards
+        )
+        return kept if is_whole else None
 
 
 class Catalog(BaseCatalog):
@@ -281,7 +293,7 @@ class Catalog(BaseCatalog):
         entry = self.entries.get(wanted.name)
         if not (entry and entry.outcome):
             return None  # The dataset has changed, and the request will find out how.
-        if self.retired.find(wanted.name, wanted.fingerprint, None):
+        if self._kept(wanted, entry):
             return None
         failure = entry.outcome if isinstance(entry.outcome, ShardserveError) else None
         shards = self._indexed_shards(entry)
