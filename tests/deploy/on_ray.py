@@ -1,5 +1,6 @@
 """Tests on a real cluster of two Ray nodes. test_ray.py runs them, cut off from the network."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -9,11 +10,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import numpy as np
 import PIL.Image
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -24,17 +28,21 @@ from support import framed, run_cli, wait_until, write_file, write_shard
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"], "run these through test_ray.py"
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="ab" * 32)
+# Find a dead node sooner, and do not starve on a busy machine.
+os.environ.update(RAY_health_check_period_ms="1000", RAY_worker_niceness="0")
 
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
 
 from shardserve import cluster  # noqa: E402
 from shardserve.cli import app as cli  # noqa: E402
-from shardserve.cluster import tasks  # noqa: E402
+from shardserve.cluster import indexing, tasks  # noqa: E402
 from shardserve.convert.reading import Reading  # noqa: E402
 
 ADDRESS = "127.0.0.1:6379"
 TOKEN = "a-token-for-the-ray-tests"
+START = [Path(sys.executable).with_name("ray"), "start", "--disable-usage-stats"]
+START += ["--num-cpus=1", "--object-store-memory=500000000"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,11 +50,10 @@ def nodes():
     """Each node's own cache folder."""
     folder = Path(tempfile.mkdtemp(prefix="ray"))  # Short, as its sockets' paths must be.
     head = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
-    common = ["--num-cpus=1", "--object-store-memory=500000000", "--disable-usage-stats"]
     caches = [folder / "head-cache", folder / "worker-cache"]
     for role, cache in zip((head, [f"--address={ADDRESS}"]), caches, strict=True):
         subprocess.run(
-            [Path(sys.executable).with_name("ray"), "start", *role, *common],
+            [*START, *role],
             env={**os.environ, "SHARDSERVE_CACHE_DIR": str(cache)},
             check=True,
         )
@@ -275,3 +282,80 @@ def test_ray_serve_gives_the_same_batches_and_scales(tmp_path):
     rest = httpx.get(f"{batches}&skip={sent}", headers=headers, timeout=60)
     assert pa.ipc.open_stream(rest.content).read_all().num_rows == 20_000 - sent * 100
     serve.shutdown()
+
+
+def test_killing_the_only_replica_during_an_epoch_loses_nothing(tmp_path):
+    with shardserve.Writer(tmp_path / "wide") as writer:
+        values = np.random.default_rng(0).random((40_000, 1024), np.float32)
+        writer.write_batch({"id": np.arange(40_000), "values": values})
+    settings = {"paths": [str(tmp_path / "wide")], "token": TOKEN}
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": 8000})
+    serve.run(cluster.application({**settings, "deployment": {"num_replicas": 1}}))
+
+    def replicas():  # This process namespace holds only what these tests started.
+        everyone = psutil.process_iter(["cmdline"])
+        return [p for p in everyone if "".join(p.info["cmdline"] or []).startswith("ray::ServeRep")]
+
+    (doomed,) = replicas()
+    with ss.Client("http://127.0.0.1:8000", TOKEN, retry_seconds=120) as client:
+        stream = client.dataset("wide").batches(100, seed=3, prefetch_bytes=0)
+        local = shardserve.open(tmp_path / "wide").batches(100, seed=3)
+        for step, (batch, wanted) in enumerate(zip(stream, local, strict=True)):
+            if step == 0:
+                doomed.kill()
+            assert np.array_equal(batch["id"], wanted["id"])
+            assert np.array_equal(batch["values"], wanted["values"])
+    assert replicas() and doomed not in replicas()
+    serve.shutdown()
+
+
+def test_killing_a_node_during_indexing_loses_nothing(tmp_path, capfd, monkeypatch):
+    """It dies with one shard half read, and with the index of another still in its memory."""
+    with shardserve.Writer(tmp_path / "many", shard_records=10_000) as writer:
+        writer.write_batch({"id": np.arange(120_000)})
+    arguments = ["index", tmp_path / "many", "--json", "--cache-dir"]
+    alone = shardserve_here(capfd, *arguments, tmp_path / "alone")
+    finished, begun, killed = (tmp_path / name for name in ("finished", "begun", "killed"))
+    build, fetch = indexing._build, tasks.fetch
+
+    def build_in_turn(file):
+        if "IS_DOOMED" in os.environ and not finished.exists():
+            finished.touch()
+            return build(file)
+        if "IS_DOOMED" in os.environ:
+            begun.touch()
+        while not killed.exists():
+            time.sleep(0.05)
+        return build(file)
+
+    def fetch_after_the_death(reference):
+        wait_until(lambda: killed.exists() and alive() == 2, 120)
+        return fetch(reference)
+
+    def kill(node):
+        try:
+            wait_until(begun.exists, 100)
+        finally:
+            for process in [node, *node.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            killed.touch()
+
+    def alive():
+        return sum(node["Alive"] for node in ray.nodes())
+
+    command = [*START, f"--address={ADDRESS}", "--block"]
+    node = psutil.Popen(command, env={**os.environ, "IS_DOOMED": "1"}, stdout=subprocess.DEVNULL)
+    wait_until(lambda: alive() == 3 and ray.available_resources().get("CPU") == 3)
+    monkeypatch.setattr(indexing, "_build", build_in_turn)
+    monkeypatch.setattr(tasks, "fetch", fetch_after_the_death)
+    monkeypatch.setattr(tasks.Cluster, "require_visible", lambda cluster, paths: None)
+    monkeypatch.setattr("shardserve.catalog.indexer.Indexer._scan", refuse)
+    with ThreadPoolExecutor() as pool:
+        killing = pool.submit(kill, node)
+        spread = shardserve_here(capfd, *arguments, tmp_path / "spread", "--ray", ADDRESS)
+        killing.result()
+    assert "marked dead" in spread.err
+    assert json.loads(spread.out) == json.loads(alone.out)
+    assert len(expected := contents(tmp_path / "alone", "*.index")) == 12
+    assert contents(tmp_path / "spread", "*.index") == expected

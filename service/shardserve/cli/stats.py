@@ -1,6 +1,8 @@
 """`shardserve stats`, which prints each feature's statistics."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 
 from shardserve.catalog.naming import printable
@@ -20,7 +22,8 @@ def stats(
 ) -> None:
     """Show statistics, compare splits, and warn of what looks wrong. A ~ marks an estimate."""
     documents = []
-    with ray_cluster(ray) as cluster:
+    tables_out = nullcontext() if as_json else redirect_stdout(sys.stdout)  # A cluster diverts it.
+    with ray_cluster(ray) as cluster, tables_out:
         catalog = indexed_catalog(sources, cluster)
         summarizer = None
         if cluster:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +27,17 @@ _MIN_AHEAD = 4
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator["Cluster"]:
-    """Joins a running cluster, and never starts one. A process that has joined stays joined."""
+    """Joins a running cluster, and never starts one. A process that has joined stays joined.
+
+    Meanwhile standard output goes to standard error: Ray prints its notices there, such as that of
+    a node's death, and they would corrupt a command's JSON.
+    """
+    with contextlib.redirect_stdout(sys.stderr), _joined(address) as cluster:
+        yield cluster
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator["Cluster"]:
     if ray.is_initialized():
         yield Cluster()
         return
