@@ -19,6 +19,7 @@ import shardserve
 import shardserve_client as ss
 from shardserve.catalog.reader import ColumnReader
 from shardserve.execution.executor import executor
+from shardserve.pipeline import read_ahead
 from shardserve.storage.fetcher import Fetcher
 from shardserve.storage.object_store import StoredObject
 from support import Server, framed, wait_until, write_file
@@ -265,6 +266,20 @@ def test_a_bad_response_is_never_served_and_a_fault_comes_in_its_turn(photos, re
     with pytest.raises(ss.DataError, match="It has changed"):
         given.extend(stream)
     assert_same(given, expected[:20])
+
+
+def test_a_download_that_failed_long_before_its_turn_is_tried_again(photos, remote, monkeypatch):
+    dataset, read, calls = remote(photos), StoredObject.read, iter(range(10**6))
+
+    def failing_once(self, *arguments):
+        if next(calls) == 200:
+            raise ss.DataError("The keys have expired.", "store_refused")
+        return read(self, *arguments)
+
+    monkeypatch.setattr(StoredObject, "read", failing_once)
+    monkeypatch.setattr(read_ahead, "_FRESH_SECONDS", 0)
+    assert_same(*(ds.batches(8, ["id"]) for ds in (dataset, photos.local)))
+    assert next(calls) > 200
 
 
 def test_small_records_need_the_setting(store, remote, tmp_path):

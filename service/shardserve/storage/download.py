@@ -13,13 +13,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
-from .threads import in_background
+from .threads import start_all
 
 Extent = tuple[str, int, int]
 """The `name` of a shard's data, and where something starts and stops in it."""
-
-_REQUESTS_AT_ONCE = 128
-"""Enough for 4,000 records a second from a store that takes 30 ms."""
 
 _current: ContextVar["Download | None"] = ContextVar("download", default=None)
 
@@ -47,8 +44,7 @@ class Download:
         self._cancelled, self._lock = threading.Event(), threading.Lock()
 
     def start(self) -> None:
-        for request in self._requests:
-            in_background("download", partial(self._fetch, request), _REQUESTS_AT_ONCE)
+        start_all([partial(self._fetch, request) for request in self._requests])
         if not self._requests:
             self._end()
 

@@ -30,8 +30,8 @@ WORTH_A_REQUEST_BYTES = 32 << 10
 
 _BRIDGED_BYTES = 16 << 10
 _LOCKS = 512
-_FULL_SECONDS = 10.0
-"""Once a download has found the cache full, the next ones do not look for so long."""
+_FULL_SECONDS = 600.0
+"""Once a download has found the cache full, the next ones do not search it for so long."""
 _IDLE_NANOSECONDS = 3600 * 10**9
 _YIELDED_BYTES = 256 << 20
 """Other datasets give up so much at a time to downloads, of what has been idle for so long."""
@@ -135,7 +135,8 @@ class Fetcher:
 
     def _has_room(self, size: int) -> bool:
         def is_free() -> bool:
-            return self.cache.room() - self.cache.blocks.totals()[0] >= size + 2 * PAGE_BYTES
+            free = self.cache.room() - self.cache.blocks.totals()[0]
+            return free >= min(size + 2 * PAGE_BYTES, MAX_RANGE_BYTES)
 
         if time.monotonic() < self._full_until:
             return False
