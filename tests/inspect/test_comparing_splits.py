@@ -3,10 +3,12 @@
 import json
 import random
 import struct
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from test_statistics import statistics_of
+from test_statistics import opened, statistics_of
 
 from shardserve import native
 from shardserve.formats import tally
@@ -201,6 +203,21 @@ def test_a_folders_key_hides_no_copy(tmp_path):
         write_shard(tmp_path / f"d/day={day}/part-0.tfrecord", [{"x": 0}, {"x": day}])
     stats = statistics_of(tmp_path / "d")["d"]
     assert (stats.features["day"].distinct, stats.duplicates) == (2, 1)
+
+
+@pytest.mark.slow
+def test_parts_for_a_cluster_keep_the_types_of_keys(tmp_path, monkeypatch):
+    cluster = pytest.importorskip("shardserve.cluster.statistics")
+    monkeypatch.setattr(scan, "_MAX_CHUNK_RECORDS", 2)
+    for key in ("1", "a", "__HIVE_DEFAULT_PARTITION__"):
+        write_shard(tmp_path / f"d/k={key}/part-0.tfrecord", [{"x": 1}, {"x": 2}])
+    with opened(tmp_path / "d") as (catalog, _):
+        summarizers = None, partial(cluster.summarize_chunks, SimpleNamespace(map=map))
+        whole, parts = (
+            compute.compute_profile(catalog.snapshot("d"), lambda share: None, summarizer)
+            for summarizer in summarizers
+        )
+    assert parts.serialize() == whole.serialize()
 
 
 def test_keys_beyond_the_schema_count_too(tmp_path, monkeypatch):

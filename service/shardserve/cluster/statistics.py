@@ -13,6 +13,7 @@ import numpy as np
 
 from shardserve.catalog.files import ShardFile
 from shardserve.catalog.indexer import Indexer, Shard
+from shardserve.catalog.partitions import Values
 from shardserve.catalog.reader import Reader
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.inspect.statistics.compute import Chunk, summarize_chunk
@@ -36,6 +37,8 @@ class _Part:
     digests: Sequence[str]
     chunks: Sequence[range]
     """Counted from the first of these shards."""
+    keys: dict[str, Values]
+    """The partition keys, with the types that they have in the whole dataset."""
 
 
 def summarize_chunks(cluster: Cluster, snapshot: Snapshot) -> Iterator[Chunk]:
@@ -61,7 +64,15 @@ def _parts(snapshot: Snapshot) -> Iterator[_Part]:
                     range(chunk.start - starts[first], chunk.stop - starts[first])
                     for chunk in chunks
                 ],
+                _keys_of(snapshot, starts[first], starts[first + len(shards)]),
             )
+
+
+def _keys_of(snapshot: Snapshot, start: int, stop: int) -> dict[str, Values]:
+    """The partition keys of the shards from record `start` to record `stop`."""
+    keys = snapshot.partition_keys
+    span = slice(*np.searchsorted(keys.starts, [start, stop]))
+    return {n: Values(v.type, v.items[span], v.present[span]) for n, v in keys.values.items()}
 
 
 def _summarize_part(part: _Part) -> list[Chunk]:
@@ -72,6 +83,7 @@ def _summarize_part(part: _Part) -> list[Chunk]:
         if shard.summary.digest != expected:
             raise DataError(f"{shard.file.label} holds other records on a Ray node.", "changed")
     snapshot = replace(part.hollow, shards=shards, reader=Reader(shards, _forget, cache))
+    snapshot.partition_keys.values = part.keys
     return [summarize_chunk(snapshot, np.arange(r.start, r.stop)) for r in part.chunks]
 
 
