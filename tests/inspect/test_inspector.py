@@ -117,8 +117,9 @@ def test_class_names_come_from_the_sidecar(page, tmp_path):
         expect(page.locator(".box")).to_have_text(["dog", "cat"])
         expect(page.locator(".caption")).to_contain_text("night")
         click(page, "Batch preview", "link")
-        expect(page.locator(".box")).to_have_count(2)
         expect(page.locator(".records")).to_contain_text("night")
+        expect(page.locator(".box")).to_have_text(["dog", "cat"])
+        page.close()  # Or it might ask the stopped server for its datasets.
 
 
 def test_a_sequence_example_plays(page):
@@ -209,7 +210,7 @@ def test_the_preview_and_the_snippets_agree(page):
     batch = names["batch"]
     assert names["features"]["tokens"].fill == 2**53 + 1
     assert (batch.indices.tolist(), batch["tokens"].shape) == (shown, (16, 5))
-    assert printed_by(table)[1]["frame"]["id"].tolist() == list(range(2, 100, 3))
+    assert printed_by(table)[1]["frame"]["id"].tolist() == shown
 
 
 def test_the_preview_shows_the_pixels_that_training_gets(page, server):
@@ -232,6 +233,9 @@ def test_the_preview_shows_the_pixels_that_training_gets(page, server):
 
 def test_a_token_is_asked_for(page, complaints):
     def session(route):
+        if route.request.method == "GET":
+            route.fallback()
+            return
         if is_right := route.request.headers["authorization"] == "Bearer right":
             page.unroute("**/v1/**")
         route.fulfill(status=204 if is_right else 401)
@@ -288,6 +292,7 @@ def test_behind_a_path_prefix(page, server):
             expect(page.locator(".tile img")).to_have_count(8)
             page.wait_for_function(ALL_IMAGES_LOADED)
         finally:
+            page.close()
             proxy.shutdown()
 
 
@@ -302,3 +307,4 @@ def test_every_corpus_set(page):
             page.goto(f"{view}&tab=schema")
             expect(page.locator("button.name").first).to_be_enabled()
             expect(page.locator(".error")).to_have_count(0)
+        page.close()

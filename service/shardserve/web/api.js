@@ -17,6 +17,8 @@ export function withQuery(path, query) {
 
 /** The codes of problems which mean that the page's list of datasets is out of date. */
 const STALE = ["snapshot_gone", "unknown_dataset", "indexing", "reindexing"];
+/** Those that asking again cannot cure, besides a bad request. */
+const LASTING = ["bad_data", "bad_feature", "bad_image", "damaged", "unknown_record"];
 
 function unreachable() {
   throw Object.assign(new Error("The server cannot be reached."), { canRetry: true });
@@ -30,7 +32,7 @@ export async function request(url, options) {
   const { code, detail } = (await response.json().catch(() => null)) ?? {};
   if (code === "computing") return pause(500).then(() => request(url, options));
   if (STALE.includes(code)) dispatchEvent(new Event("stale"));
-  const canRetry = response.status !== 400 && code !== "bad_image";
+  const canRetry = response.status !== 400 && !LASTING.includes(code);
   throw Object.assign(new Error(detail ?? `The server responded with ${response.status}.`), { code, canRetry });
 }
 

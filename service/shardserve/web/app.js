@@ -3,13 +3,15 @@
 import "./theme.js";
 import { get } from "./api.js";
 import { DatasetPage } from "./dataset.js";
-import { closeDetail } from "./detail.js";
 import { failure, fill, h, loadInto } from "./dom.js";
+import { closeDrawer } from "./drawer.js";
 import { drawSidebar, overview } from "./overview.js";
 import { current, href } from "./route.js";
+import { drawSession } from "./session.js";
 
 const REFRESH_MILLISECONDS = { indexing: 500, failed: 5000, idle: 20_000 };
 
+const main = document.getElementById("main");
 const [trouble, content] = [h("div.trouble"), h("div")];
 let catalog, page, timer;
 
@@ -22,7 +24,7 @@ function draw() {
   drawSidebar(datasets, view.dataset);
   if (!dataset || !page?.shows(dataset)) {
     page?.close();
-    closeDetail();
+    closeDrawer();
     page = dataset && new DatasetPage(dataset);
     const unknown = view.dataset && failure(new Error(`There is no dataset “${view.dataset}”.`));
     fill(content, page?.element ?? h("div.stack", unknown, overview(catalog)));
@@ -42,6 +44,7 @@ async function readCatalog(signal) {
   schedule(fresh.datasets.some(({ status }) => status === "indexing") ? "indexing" : "idle");
   if (JSON.stringify(fresh) === JSON.stringify(catalog)) return;
   if (!catalog && !location.hash && fresh.datasets.length === 1) history.replaceState(null, "", href({ dataset: fresh.datasets[0].name }));
+  if (!catalog) drawSession(document.getElementById("session"));
   catalog = fresh;
   draw();
 }
@@ -62,5 +65,7 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   filter.focus();
 });
-fill(document.getElementById("main"), trouble, content);
+// Following the link would replace the view, which is in the fragment.
+document.getElementById("skip").addEventListener("click", (event) => (event.preventDefault(), main.focus()));
+fill(main, trouble, content);
 refresh();

@@ -1,8 +1,10 @@
 // A dataset's page: its facts, its troubles and its tabs.
 
 import { datasetPath, get } from "./api.js";
-import { showDetail } from "./detail.js";
+import { matchLabelSwitches } from "./boxes.js";
+import { recordDrawer } from "./detail.js";
 import { failure, fill, h, loadInto, state } from "./dom.js";
+import { closeDrawer, showDrawer } from "./drawer.js";
 import { byteSize, grouped, KINDS } from "./format.js";
 import { status } from "./overview.js";
 import { previewTab } from "./preview.js";
@@ -13,7 +15,7 @@ import { shardsTab } from "./shards.js";
 import { snippetTab } from "./snippet.js";
 import { Source } from "./source.js";
 
-/** Each makes {element, show(view)} from a Source. */
+/** Each makes {element, show(view)} from a Source, and may add `page()` for a record's arrows, or its own `drawer(view)`. */
 const TABS = new Map([
   ["records", ["Records", recordsTab]],
   ["schema", ["Schema", schemaTab]],
@@ -57,7 +59,7 @@ export class DatasetPage {
     const { name, fingerprint } = this.#info;
     if (!fingerprint) return;
     [...TABS.keys()].forEach((tab, place) => {
-      this.#links[place].href = changed({ tab, record: null });
+      this.#links[place].href = changed({ tab, record: null, row: null });
       this.#links[place].ariaCurrent = tab === tabOf(view) ? "page" : null;
     });
     if (this.#source) return this.#showTab(view);
@@ -69,13 +71,16 @@ export class DatasetPage {
     loadInto(this.#body, open, { key: "schema" });
   }
 
-  async #showTab(view) {
+  #showTab(view) {
     const chosen = tabOf(view);
     if (!this.#tabs.has(chosen)) this.#tabs.set(chosen, TABS.get(chosen)[1](this.#source));
     const tab = this.#tabs.get(chosen);
     if (tab.element.parentNode !== this.#panel) fill(this.#panel, tab.element);
-    await tab.show?.(view);
-    if (!this.#isClosed) showDetail(this.#source, tab.indices?.() ?? []);
+    matchLabelSwitches();
+    tab.show?.(view);
+    const content = recordDrawer(this.#source, view, tab.page) || tab.drawer?.(view);
+    if (content) showDrawer(content);
+    else closeDrawer();
   }
 }
 

@@ -23,10 +23,13 @@ export function float32(value) {
   return String(Number(value.toPrecision(digits)));
 }
 
+/** Four significant digits, but never fewer than the whole part has: large numbers that differ must read so. */
 export function rounded(number) {
+  if (typeof number === "string" && /^-?\d+$/.test(number)) return grouped(BigInt(number));
   const value = Number(number);
   const size = Math.abs(value);
-  if (size >= 1e9 || (size && size < 1e-4)) return value.toExponential(3).replace("+", "");
+  if (size >= 2 ** 64 && size < Infinity) return Number(value.toPrecision(9)).toExponential().replace("+", "");
+  if (size && size < 1e-4) return value.toExponential(3);
   return size >= 1000 ? grouped(Math.round(value)) : String(Number(value.toPrecision(4)));
 }
 

@@ -3,11 +3,11 @@
 import { own } from "./api.js";
 import { boxesOf } from "./boxes.js";
 import { badge, h } from "./dom.js";
-import { counted } from "./format.js";
+import { counted, grouped } from "./format.js";
 import { fitting, picture, playOnHover, thumbnailUrl } from "./pictures.js";
 import { guessChoice, rawChoice, rawPicture } from "./pixels.js";
 import { changed } from "./route.js";
-import { blank, className, flatValues, imagesOf } from "./values.js";
+import { blank, className, flatValues, imagesOf, valueText } from "./values.js";
 
 /** Features that hold encoded images on this page, then those that hold raw pixels, or seem to. */
 export function imageFeatures(source, records, view) {
@@ -27,22 +27,24 @@ export function recordGrid(source, records, feature) {
     const frames = imagesOf(record, feature.name);
     const count = own(record.cut, feature.name)?.values ?? frames.length;
     const raw = (feature.isGuess && guessChoice(record, feature.name)) || feature;
-    const content = () => (feature.isEncoded ? stage(source, record, frames, shape) : rawPicture(source, record.index, raw, fitting(raw, shape)));
+    const { boxes, note } = feature.isEncoded && count === 1 && frames.length ? boxesOf(record, source.features, frames[0]) : {};
+    const content = () => (feature.isEncoded ? stage(frames, boxes, shape) : rawPicture(source, record, raw, (image) => fitting(image, shape)));
+    const played = frames.length < count ? badge(`${grouped(frames.length)} of ${counted(count, "frame")}`, "warning") : badge(counted(count, "frame"));
     return h(
       "a.card.tile",
-      { href: changed({ record: record.index }) },
+      { href: changed({ record: record.index }), "data-record": record.index },
       h("span.stage", blank(record, source.features.get(feature.name)) ?? content()),
-      h("span.caption", h("span.faint", `#${record.index}`), h("span.values.grow", caption(source, record)), feature.isEncoded && count > 1 && badge(counted(count, "frame"))),
+      h("span.caption", h("span.faint", `#${record.index}`), caption(source, record), note, feature.isEncoded && count > 1 && played),
     );
   };
   return h(isSmall ? "div.grid.small" : "div.grid", { style: { "--shape": shape } }, records.map(tile));
 }
 
-function stage(source, record, frames, shape) {
+function stage(frames, boxes, shape) {
   const [first] = frames;
   if (!first) return h("span.absent", "not an image");
   const sources = frames.map((frame) => thumbnailUrl(frame, 384));
-  const element = picture(sources[0], first, frames.length > 1 ? [] : boxesOf(record, source.features, first), fitting(first, shape));
+  const element = picture(sources[0], first, boxes, fitting(first, shape));
   return frames.length > 1 ? playOnHover(element, sources) : element;
 }
 
@@ -52,8 +54,12 @@ function caption({ features }, record) {
   const rank = (feature) => (feature.class_names ? 0 : feature.type === "bytes" ? 1 : 2);
   for (const feature of likely.sort((a, b) => rank(a) - rank(b))) {
     const values = flatValues(record, feature.name).filter((value) => typeof value !== "object");
-    const names = [...new Set(values.map((value) => className(feature, value) ?? value))].slice(0, 8);
-    if (names.length) return (typeof names[0] === "number" ? "label " : "") + names.join(", ");
+    const names = [...new Set(values.map((value) => className(feature, value) ?? value))];
+    if (!names.length) continue;
+    const isNumbers = typeof names[0] === "number";
+    const limit = isNumbers ? 2 : 8;
+    const text = names.slice(0, limit).map((name) => (isNumbers ? valueText(name, feature.type) : name)).join(", ") + (names.length > limit || own(record.cut, feature.name) ? ", …" : "");
+    return isNumbers ? h("span.grow", `label ${text}`) : h("span.values.grow", text);
   }
-  return "";
+  return h("span.grow");
 }

@@ -19,7 +19,8 @@ export function status(dataset) {
 }
 
 export function drawSidebar(datasets, chosen) {
-  if (!drawn) fill(document.getElementById("datasets"), datasets.length > MANY && finder, links);
+  if (!drawn) fill(document.getElementById("datasets"), finder, links);
+  finder.hidden = datasets.length <= MANY && !finder.value;
   if (drawn !== datasets) fill(links, datasets.map(sidebarLink));
   drawn = datasets;
   narrow();
@@ -42,7 +43,7 @@ export function overview({ datasets, skipped, skipped_count }) {
   return [
     h("div", h("h1", "Datasets"), h("div.facts", totals.map((text) => h("span", text)))),
     table(["Name", "#Records", "#Shards", "#Size", "Kind", "Status"], datasets.map(overviewRow)),
-    skipped_count > 0 && [h("h2", `Skipped: ${counted(skipped_count, "file")}`), table(["File", "Reason"], files)],
+    skipped_count > 0 && [h("h2", `Skipped: ${counted(skipped_count, "file")}`, skipped.length < skipped_count && `; the first ${grouped(skipped.length)}`), table(["File", "Reason"], files)],
   ];
 }
 

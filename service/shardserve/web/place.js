@@ -13,11 +13,13 @@ export function keepingPlace(element, redraw) {
   const focused = document.activeElement;
   const wanted = element !== focused && element.contains(focused) && identity(focused);
   const number = wanted && alike(element, wanted).indexOf(focused);
+  const top = focused?.closest(".scroll")?.scrollTop ?? 0;
   redraw();
   for (const table of element.querySelectorAll(".scroll")) table.scrollLeft = lefts.get(table.className) ?? 0;
   if (!wanted) return;
   const match = focused.isConnected ? focused : alike(element, wanted)[number];
   const target = (match?.disabled ? match.parentElement.querySelector(":enabled") : match) ?? element;
   if (target === element) element.tabIndex = -1;
+  if (match) match.closest(".scroll")?.scrollTo({ top });
   target.focus({ preventScroll: true });
 }

@@ -1,12 +1,14 @@
 // The Records tab: a filter, and pages of records as a table or a grid.
 
+import { labelSwitch, loadBoxes } from "./boxes.js";
 import { button, fill, form, h, loadInto, select, state } from "./dom.js";
-import { counted, grouped } from "./format.js";
+import { counted, grouped, visible } from "./format.js";
 import { imageFeatures, recordGrid } from "./grid.js";
+import { filterHelp } from "./help.js";
+import { isFiltered, PAGE, pageOf, queryOf } from "./paging.js";
+import { rawChoice } from "./pixels.js";
 import { go, keyOf, wholeNumber } from "./route.js";
 import { recordTable } from "./table.js";
-
-const PAGE = 30;
 
 export function recordsTab(source) {
   const text = (selector, name, label, placeholder) =>
@@ -14,36 +16,48 @@ export function recordsTab(source) {
   const where = text("input.where.mono", "where", "Filter", `Filter, such as ${exampleFilter(source)}`);
   const search = text("input.search", "search", "Search text", "Search text");
   const apply = (fields) => go({ ...fields, offset: null });
-  const [controls, results] = [h("div.row"), h("div")];
-  let asked, typed, page;
+  const [help, controls, results] = [filterHelp(), h("div.stack"), h("div")];
+  const toggleHelp = ({ currentTarget }) => (currentTarget.ariaExpanded = String(!(help.hidden = !help.hidden)));
+  const helpButton = button("?", toggleHelp, { "aria-label": "Filter help", title: "Filter help", "aria-expanded": "false", "aria-controls": help.id });
+  let asked, typed, page, loading;
+
+  async function read(query, signal) {
+    try {
+      const found = await source.get("records", query, signal);
+      await loadBoxes(source, found.records, signal);
+      signal.throwIfAborted();
+      return found;
+    } catch (error) {
+      if (!signal.aborted) fill(controls);
+      throw error;
+    }
+  }
 
   async function draw(view, signal) {
     const offset = wholeNumber(view.offset);
-    const order = view.sample ? { shuffle: true, seed: view.sample } : {};
-    const query = { offset, limit: PAGE, where: view.where, search: view.search, ...order };
+    const query = { offset, limit: PAGE, ...queryOf(view) };
     if (asked !== JSON.stringify(query)) {
       asked = page = null;
-      page = await source.get("records", query, signal).catch((error) => {
-        if (!signal.aborted) fill(controls);
-        throw error;
-      });
+      page = await read(query, signal);
       asked = JSON.stringify(query);
     }
     const images = imageFeatures(source, page.records, view);
     const isGrid = images.length > 0 && (view.view ?? (images[0].isEncoded ? "grid" : "table")) === "grid";
     const image = images.find(({ name }) => name === view.image) ?? images[0];
-    fill(controls, pager(page, offset, view), shuffler(view), images.length > 0 && switcher(images, image, isGrid));
-    if (!page.records.length) return state(emptiness(source, page));
-    return isGrid ? recordGrid(source, page.records, image) : recordTable(source, page.records);
+    const content = !page.records.length ? state(emptiness(source, page)) : isGrid ? recordGrid(source, page.records, image) : recordTable(source, page.records);
+    const labels = isGrid && content.querySelector(".box span") && labelSwitch();
+    const options = h("div.row", labels, recordFinder(source, view), shuffler(view), images.length > 0 && switcher(images, image, isGrid));
+    fill(controls, h("div.row.controls", pager(page, offset, view), options), rawNotice(view));
+    return content;
   }
 
   return {
-    element: h("div.stack", form("form.row.toolbar", apply, where, search, h("button.primary", "Apply")), controls, results),
-    indices: () => page?.records.map(({ index }) => index),
-    async show(view) {
+    element: h("div.stack", form("form.row.toolbar", apply, h("div.row.filter", where, helpButton), search, h("button.primary", "Apply")), help, controls, results),
+    page: () => loading.then(() => page),
+    show(view) {
       if (typed !== keyOf(view, "where", "search")) [where.value, search.value] = [view.where ?? "", view.search ?? ""];
       typed = keyOf(view, "where", "search");
-      await loadInto(results, (signal) => draw(view, signal), { key: JSON.stringify({ ...view, record: undefined, tab: undefined }) });
+      loading = loadInto(results, (signal) => draw(view, signal), { key: JSON.stringify({ ...view, record: undefined, tab: undefined }) });
     },
   };
 }
@@ -57,14 +71,34 @@ function pager({ total, records }, offset, view) {
   const step = (name, label, to, disabled) => button(label, () => go({ offset: to || null }), { name, disabled, title: name, "aria-label": `${name} page` });
   const [end, last] = [offset + records.length, Math.max(0, Math.ceil(total / PAGE) - 1) * PAGE];
   const range = records.length > 0 && `${grouped(offset + 1)}–${grouped(end)} of `;
-  return [
+  const pages = last / PAGE + 1;
+  const number = h("input", { name: "page", type: "number", required: true, min: 1, max: pages, value: Math.ceil(offset / PAGE) + 1, "aria-label": "Page" });
+  number.style.width = `${String(pages).length + 7}ch`;
+  return h(
+    "div.row",
     step("First", "«", 0, !offset),
     step("Previous", "‹", Math.min(Math.max(0, offset - PAGE), last), !offset),
+    form("form", ({ page }) => go({ offset: (page - 1) * PAGE || null }), h("label", "Page", number, `of ${grouped(pages)}`)),
     step("Next", "›", end, end >= total),
     step("Last", "»", last, end >= total),
-    h("span.faint.total", { role: "status" }, range, counted(total, view.where || view.search ? "matching record" : "record")),
-    h("span.grow"),
-  ];
+    h("span.faint.total", { role: "status" }, range, counted(total, isFiltered(view) ? "matching record" : "record")),
+  );
+}
+
+/** In stored order, the page turns to the record too. */
+function recordFinder({ info }, view) {
+  const open = ({ record }) => go({ record: Number(record), ...(isFiltered(view) || view.sample ? {} : { offset: pageOf(record) }) });
+  const input = h("input.record-number", { name: "record", type: "number", required: true, min: 0, max: info.records - 1, placeholder: "Go to record", "aria-label": "Go to record" });
+  return info.records > 0 && form("form", open, input);
+}
+
+function rawNotice(view) {
+  const choice = rawChoice(view);
+  if (!choice) return null;
+  const { name, height, width, channels, layout, dtype, isOwn } = choice;
+  const shape = isOwn ? "at each record's own size" : `of ${height}×${width}×${channels}`;
+  const undo = button("Undo", () => go({ raw: null, shape: null, image: null, view: null }), { class: "small" });
+  return h("div.row.faint", h("span", h("code", visible(name)), ` is shown as images ${shape}, ${layout}, ${dtype}.`), undo);
 }
 
 function shuffler(view) {

@@ -1,16 +1,16 @@
 // Records as a table, a line to each value.
 
-import { local, own } from "./api.js";
+import { own } from "./api.js";
 import { boxesOf } from "./boxes.js";
 import { sparkline } from "./charts.js";
 import { badge, h } from "./dom.js";
 import { byteSize, counted, grouped, visible } from "./format.js";
-import { picture, thumbnailUrl } from "./pictures.js";
+import { picture, playable, thumbnailUrl } from "./pictures.js";
 import { changed, go } from "./route.js";
-import { blank, className, describeMedia, flatValues, isMedia, protoText, sizeOf, valueText } from "./values.js";
+import { blank, className, describeMedia, flatValues, isMedia, listCell, protoText, sizeOf, valueText } from "./values.js";
 
 const MAX_COLUMNS = 120;
-const SHOWN_VALUES = 6;
+const SHOWN_PROTO = 400;
 /** Up to this size, statistics are quick enough to ask for just to decorate the headings. */
 const SMALL_DATASET_BYTES = 500e6;
 
@@ -25,8 +25,8 @@ export function recordTable(source, records) {
     source.statistics().then((statistics) => features.forEach(decorate(statistics)), () => {}); // The Schema tab says why.
   }
   const row = (record) => {
-    const onclick = (event) => event.target.closest("a, audio") || String(getSelection()) || go({ record: record.index });
-    const link = h("a", { href: changed({ record: record.index }) }, record.index);
+    const onclick = (event) => event.target.closest("a, audio, button") || String(getSelection()) || go({ record: record.index });
+    const link = h("a", { href: changed({ record: record.index }), "data-record": record.index }, record.index);
     return h("tr", { onclick }, h("th.number", link), features.map((feature) => h("td", h("div.brief", brief(source, record, feature)))));
   };
   return [
@@ -37,7 +37,10 @@ export function recordTable(source, records) {
 
 function brief(source, record, feature) {
   const { name } = feature;
-  if (record.proto) return h("span.values", protoText(record.proto).slice(0, 400));
+  if (record.proto) {
+    const text = protoText(record.proto);
+    return h("span.values", text.slice(0, SHOWN_PROTO), (text.length > SHOWN_PROTO || own(record.cut, name)) && "…");
+  }
   const nothing = blank(record, feature);
   if (nothing) return nothing;
   const [values, type, cut] = [record.features[name], record.types[name], own(record.cut, name)];
@@ -45,16 +48,16 @@ function brief(source, record, feature) {
   const first = flat[0];
   const amount = feature.feature_list ? badge(counted(cut?.steps ?? values.length, "step")) : values.length > 1 && badge(grouped(cut?.values ?? values.length));
   if (first?.thumbnail_url) {
-    const boxes = flat.length === 1 ? boxesOf(record, source.features, first) : [];
-    return [picture(thumbnailUrl(first, 160), first, boxes), amount || h("span.faint", describeMedia(first))];
+    const { boxes, note } = flat.length === 1 ? boxesOf(record, source.features, first) : {};
+    return [picture(thumbnailUrl(first, 160), first, boxes), amount || h("span.faint", describeMedia(first)), note];
   }
-  if (isMedia(first, "audio")) return [h("audio", { controls: true, preload: "none", src: local(first.url) }), amount];
+  if (isMedia(first, "audio")) return [playable("audio", first, "none"), amount];
   if (!amount && feature.max_length <= 1) {
     const label = className(feature, first);
     const isLong = type === "bytes" && !first.media_type && sizeOf(first) > 80;
-    return [h("span.values", valueText(first, type)), label && h("span.class-name", label), isLong && badge(byteSize(sizeOf(first)))];
+    return [h(type === "bytes" ? "span.values" : "span.figures", valueText(first, type)), label && h("span.class-name", label), isLong && badge(byteSize(sizeOf(first)))];
   }
-  const shown = values.slice(0, SHOWN_VALUES).map((value) => className(feature, value) ?? valueText(value, type));
-  const hasMore = values.length > SHOWN_VALUES || cut?.values > flat.length;
-  return [h("span.values", `[${shown.join(", ")}${hasMore ? ", …" : ""}]`), (hasMore || feature.feature_list) && amount];
+  const text = (value) => className(feature, value) ?? valueText(value, type);
+  const [list, isCut] = listCell(values, text, cut?.values > flat.length, type === "bytes");
+  return [list, (isCut || feature.feature_list || type === "bytes") && amount];
 }

@@ -37,6 +37,19 @@ export function valueText(value, type, limit = 80) {
   return type === "bytes" ? bytesText(value, limit) : type === "float32" ? float32(value) : String(value);
 }
 
+const SHOWN_VALUES = 8;
+const SHOWN_CHARACTERS = 56;
+
+/** A list for a table's cell, and whether it is cut. Numbers are cut between values, never within one. */
+export function listCell(values, text, hasMore, isText) {
+  let shown = values.slice(0, SHOWN_VALUES).map(text).join(", ");
+  const end = isText || shown.length <= SHOWN_CHARACTERS ? -1 : shown.lastIndexOf(", ", SHOWN_CHARACTERS);
+  const isCut = hasMore || values.length > SHOWN_VALUES || end > 0;
+  if (end > 0) shown = shown.slice(0, end);
+  const unclosed = isText ? 0 : Math.max(0, shown.split("[").length - shown.split("]").length);
+  return [h(isText ? "span.values" : "span.figures", `[${shown}${isCut ? ", …" : ""}${"]".repeat(unclosed + 1)}`), isCut];
+}
+
 export function className(feature, value) {
   return feature?.type === "int64" ? feature.class_names?.[value] : undefined;
 }
