@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -179,9 +181,10 @@ def test_raw_bytes_as_an_image(page):
 
 
 def test_stored_markup_stays_text(page):
-    for view in ("record=0", "tab=schema", "tab=preview", "tab=code"):
+    code = urlencode({"tab": "code", "specs": json.dumps({MARKUP: ["VarLen", ""]})})
+    for view in ("record=0", "tab=schema", "tab=preview", "tab=preview&row=1", code):
         page.goto(f"/#dataset=awkward&{view}")
-        expect(page.locator("dialog" if "record" in view else "main")).to_contain_text(MARKUP)
+        expect(page.locator("dialog" if view[-1].isdigit() else "main")).to_contain_text(MARKUP)
         expect(page.locator("[aria-busy], progress")).to_have_count(0)
         expect(page.locator("body script, [onerror], .error.notice")).to_have_count(0)
     page.goto("/#dataset=awkward&record=0")
@@ -273,7 +276,7 @@ def test_the_reference_tries_a_route(page):
     route.get_by_label("name", exact=True).fill("reviews")
     route.get_by_label("where").fill("id == 3")
     route.get_by_role("button").click()
-    expect(route.locator("pre")).to_contain_text("Review 3 of")
+    expect(route.locator("pre").last).to_contain_text("Review 3 of")
 
 
 def test_behind_a_path_prefix(page, server):

@@ -97,10 +97,11 @@ def test_a_table_keeps_its_sideways_scroll(page):
         before = first.inner_text()
         click(page, button)
         expect(first).not_to_have_text(before)
-        assert table.evaluate("(table) => table.scrollLeft") == 200
+        expect(table).to_have_js_property("scrollLeft", 200)
     click(page, "Records", "link")
     expect(page.locator(".total")).to_be_visible()
-    assert table.evaluate("(table) => table.scrollLeft") == 200
+    settle(page)
+    expect(table).to_have_js_property("scrollLeft", 200)
 
 
 def test_large_numbers_that_differ_read_differently(page):
