@@ -10,7 +10,7 @@ from shardserve_client.core.columns import Column, Layout, offsets_of
 from shardserve_client.core.schema import Feature, Schema
 from shardserve_client.errors import DataError, RecordIndexError
 
-from .indexer import Shard
+from .key_runs import Run
 from .partitions import Values, values_of
 
 _Numbers = NDArray[np.int64]
@@ -20,18 +20,15 @@ _PREFIX = "partition/"
 
 
 class KeyColumns:
-    """The keys of some shards, by the names that they have beside the `schema`'s stored features.
+    """The keys of some runs, by the names that they have beside the `schema`'s stored features."""
 
-    Only shards with records count, as in a fingerprint.
-    """
-
-    def __init__(self, shards: Sequence[Shard], schema: Schema) -> None:
-        self._shards = [shard for shard in shards if shard.summary.records]
-        self.starts = offsets_of(np.array([s.summary.records for s in self._shards], np.int64))
-        """The first record of each shard, and the end of the last."""
+    def __init__(self, runs: Sequence[Run], schema: Schema) -> None:
+        self._runs = runs
+        self.starts = offsets_of(np.array([run.records for run in runs], np.int64))
+        """The first record of each run, and the end of the last."""
         self.values: dict[str, Values] = {}
         self.warnings: list[str] = []
-        for key, values in values_of([shard.file.partition for shard in self._shards]).items():
+        for key, values in values_of([run.partition for run in runs]).items():
             name = key
             while name in self.values or (name in schema and not schema[name].partition):
                 name = _PREFIX + name
@@ -51,26 +48,26 @@ class KeyColumns:
     def value(self, name: str, index: int) -> list[int | bytes]:
         """A record's value, or none for a null."""
         _, items, present = self.values[name]
-        shard = self._shards_of(np.array([index]))
-        return list(items[shard[present[shard]]].tolist())
+        run = self._runs_of(np.array([index]))
+        return list(items[run[present[run]]].tolist())
 
     def column(self, layout: Layout, indices: _Numbers) -> Column:
         type, items, present = self.values[str(layout.key)]
-        shards = self._shards_of(indices)
-        is_set, width = present[shards], layout.width
+        runs = self._runs_of(indices)
+        is_set, width = present[runs], layout.width
         if type != layout.type:
-            self._refuse(layout, shards[is_set], f"should be {layout.type}, but is {type}")
+            self._refuse(layout, runs[is_set], f"should be {layout.type}, but is {type}")
         if width not in (None, 1):
-            self._refuse(layout, shards[is_set], f"should have {width} values, but has 1")
+            self._refuse(layout, runs[is_set], f"should have {width} values, but has 1")
         if width is not None and layout.required:
-            self._refuse(layout, shards[~is_set], "is null, and has no default")
+            self._refuse(layout, runs[~is_set], "is null, and has no default")
         claim(len(indices) * _ROW_BYTES * (width or 1))
         if width is None:
-            chosen = items[shards[is_set]]
+            chosen = items[runs[is_set]]
         elif is_set.any():
-            chosen = items[shards]
+            chosen = items[runs]
         else:
-            chosen = np.full(len(shards) * width, b"" if layout.type == "bytes" else 0, object)
+            chosen = np.full(len(runs) * width, b"" if layout.type == "bytes" else 0, object)
         if layout.type == "bytes":
             sizes = np.fromiter(map(len, chosen), np.int64, len(chosen))
             claim(int(sizes.sum()))
@@ -83,19 +80,21 @@ class KeyColumns:
             present=is_set if has_holes else None,
         )
 
-    def _shards_of(self, indices: _Numbers) -> _Numbers:
+    def _runs_of(self, indices: _Numbers) -> _Numbers:
         count = int(self.starts[-1])
         for index in indices[(indices < 0) | (indices >= count)][:1].tolist():
             raise RecordIndexError(f"There is no record {index}: the dataset has {count:,}.")
         return np.searchsorted(self.starts, indices, "right") - 1
 
-    def _refuse(self, layout: Layout, shards: _Numbers, problem: str) -> None:
-        for shard in shards[:1].tolist():
-            label = self._shards[shard].file.label
+    def _refuse(self, layout: Layout, runs: _Numbers, problem: str) -> None:
+        for run in runs[:1].tolist():
+            label = self._runs[run].label
             raise DataError(f"{label}: the key {layout.key!r} {problem}.", "bad_feature")
 
     def _feature(self, name: str, values: Values) -> Feature:
         sizes = list(map(len, values.items[values.present])) if values.type == "bytes" else []
+        # A fingerprint covers the sizes of shards, but not those of other runs.
+        counts = [run.records for run in self._runs if not run.is_shard]
         return Feature(
             name=name,
             type=values.type,
@@ -105,7 +104,7 @@ class KeyColumns:
             max_length=int(values.present.any()),
             min_bytes=min(sizes, default=None),
             max_bytes=max(sizes, default=None),
-            partition=values.digest(),
+            partition=values.digest(counts),
         )
 
 

@@ -28,9 +28,9 @@ class Values(NamedTuple):
     items: NDArray[np.int64 | np.object_]
     present: NDArray[np.bool_]
 
-    def digest(self) -> str:
-        """States hold it, so it may never change."""
-        listed = self.items.tolist(), self.present.tolist()
+    def digest(self, counts: Sequence[int] = ()) -> str:
+        """Of the values, and any `counts` of their records. States hold it: never change it."""
+        listed = self.items.tolist(), self.present.tolist(), *counts
         return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
 
 

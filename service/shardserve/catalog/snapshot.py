@@ -19,10 +19,12 @@ from shardserve_client.core.source import Description, describe_place
 from shardserve_client.errors import DataError, RequestError
 from shardserve_client.specs import Spec, bind
 
+from . import trees
 from .collector import paused_collector
 from .discovery import Found
 from .indexer import Shard
 from .key_columns import KeyColumns, KeyedReader
+from .key_runs import Run, runs_of
 from .label_maps import LabelNames, is_label_map, read_label_names
 from .reader import ColumnReader, Reader
 from .roster import Roster
@@ -48,6 +50,8 @@ class Snapshot:
     warnings: Sequence[str]
     skips_damage: bool
     label_names: LabelNames
+    key_runs: Sequence[Run]
+    is_tree: bool
 
     @property
     def records(self) -> int:
@@ -60,7 +64,7 @@ class Snapshot:
 
     @cached_property
     def partition_keys(self) -> KeyColumns:
-        return KeyColumns(self.shards, self.schema)
+        return KeyColumns(self.key_runs, self.schema)
 
     @cached_property
     def _damaged(self) -> list[Shard]:
@@ -81,6 +85,7 @@ class Snapshot:
         others = self.damage_count - 1
         more = f" There {'is' if others == 1 else 'are'} {others:,} more." if others else ""
         advice = "With --on-damage skip, the valid records are served."
+        advice += f" {trees.WAY_ROUND}" if self.is_tree else ""
         return DataError(
             f"{self.name!r} is damaged: {describe_damage(*first)}.{more} "
             f"{advice if self.records else 'It has no valid record.'}",
@@ -125,7 +130,8 @@ def take_snapshot(
     schema, hinted, sidecar_warnings = _refine(found, schema, cache)
     label_names, label_warnings = read_label_names(found.sidecars, schema)
     sidecar_warnings += label_warnings
-    partition_keys = KeyColumns(contents.shards, schema)
+    key_runs = runs_of(contents.shards, found.sidecars, cache.folder)
+    partition_keys = KeyColumns(key_runs, schema)
     schema = Schema(schema.kind, [*schema.values(), *partition_keys.features()], schema.truncated)
     schema_warnings += partition_keys.warnings
     for name, spec in preset.items():
@@ -148,6 +154,8 @@ def take_snapshot(
         warnings=[*found.warnings, *_identical(filled), *schema_warnings, *sidecar_warnings],
         skips_damage=skips_damage,
         label_names=label_names,
+        key_runs=key_runs,
+        is_tree=bool(found.leaves),
     )
 
 

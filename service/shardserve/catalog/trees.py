@@ -14,6 +14,11 @@ from .naming import SEPARATORS, dotted
 from .partitions import is_partition, partition_of
 from .splits import is_training, words_in
 
+WAY_ROUND = (
+    "One such partition stops the whole tree, whatever the filter. The others are still datasets "
+    "of their own, and a glob of their folders gives a tree of just those."
+)
+
 _HAS_DIGIT = re.compile(r"\d")
 
 

@@ -14,6 +14,7 @@ import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ from .reading import Reading, Report, readable
 from .shards import Sharding
 from .sources import by_split, class_folders, expand, files_in, name_of, recognise
 
-_VERSION = 4
+_VERSION = 5
 """Raised whenever a conversion's result changes, so that no older copy is served."""
 
 Reporting = Callable[[], AbstractContextManager[Report]]
@@ -229,6 +230,8 @@ def _convert(
         arrangement=Arrangement(),
         threads=threads,
         overwrite=True,
+        # Stored keys would change the default batches and the fingerprint that were released.
+        new_reading=partial(Reading, stores_keys=False),
     )
     if report.skipped:
         keep(f"Warning: {paths[0]}: bad rows or files were skipped: {report.skipped:,}.")

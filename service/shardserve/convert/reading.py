@@ -53,6 +53,8 @@ class Reading:
     encoder: Encoder = field(default_factory=Encoder)
     sidecars: dict[str, str] = field(default_factory=dict)
     """Text files to write beside the shards, by name."""
+    stores_keys: bool = True
+    """Whether records store the keys of `key=value` folders. Otherwise a sidecar has them."""
     _said: set[str] = field(default_factory=set)
 
     def note(self, message: str) -> None:

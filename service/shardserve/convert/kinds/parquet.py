@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from shardserve.catalog.partitions import Values, partition_of, values_of
+from shardserve.catalog import key_runs
+from shardserve.catalog.partitions import Values, is_partition, partition_of, values_of
 from shardserve.catalog.trees import folders_of
 from shardserve_client import Ragged
 from shardserve_client.core.columns import object_array, offsets_of
@@ -32,7 +33,9 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
     reading.expect_bytes(paths)
     chosen = parse_select(options.select)
     selected = list(dict.fromkeys(chosen.values()))
-    keys = _partition_columns(paths)
+    folders = _partition_folders(paths)
+    keys = _partition_columns(folders)
+    stores_all = reading.stores_keys and not selected
     schemas = dict(_schemas(keys, selected)) if len(paths) > 1 else {}
     require_one_unit(
         time
@@ -47,7 +50,7 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
         with readable(path, pa.ArrowException):
             for batch, share in _batches(path, selected, keys[path]):
                 for name, value in keys[path].items():
-                    if name not in batch.schema.names and (name in selected or not selected):
+                    if name not in batch.schema.names and (stores_all or name in selected):
                         reading.note(f"{name!r} is taken from the names of folders.")
                         batch = batch.append_column(name, pa.repeat(value, len(batch)))
                 named = chosen or {name: name for name in batch.schema.names}
@@ -69,7 +72,16 @@ def read(paths: Sequence[Path], options: Parquet, reading: Reading) -> Iterator[
                 start += len(batch)
                 reading.report.done = before + int(size * share)
 
-    yield from reading.each(records, paths)
+    if reading.stores_keys or not any(folders.values()):
+        yield from reading.each(records, paths)
+        return
+    counts = [0] * len(paths)
+    for number, path in enumerate(paths):
+        for chunk in records(path):
+            counts[number] += len(chunk)
+            yield chunk
+    runs = zip(counts, map(folders.__getitem__, paths), strict=True)
+    reading.sidecars[key_runs.NAME] = key_runs.serialize(runs)
 
 
 def _schemas(keys: Mapping[Path, Collection[str]], names: list[str]) -> Iterator[tuple[Path, Any]]:
@@ -89,18 +101,23 @@ def _times(path: Path, name: str, type: Any) -> Iterator[Time]:
         yield from _times(path, inner, field.type)
 
 
-def _partition_columns(paths: Sequence[Path]) -> dict[Path, dict[str, Any]]:
-    """Each file's keys. Spark and Arrow write `year=2020/part.parquet`, and leave `year` out of it.
-
-    They are those below the folder that holds all the files, and those that it ends in.
-    """
+def _partition_folders(paths: Sequence[Path]) -> dict[Path, list[str]]:
+    """Those below the folder that holds all the files, and those that it ends in."""
     whole = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100
     root = Path(os.path.commonpath([path.parent for path in whole]))
-    partitions = [partition_of(folders_of(path, root, with_root=True)) for path in whole]
+    return {
+        path: list(filter(is_partition, folders_of(absolute, root, with_root=True)))
+        for path, absolute in zip(paths, whole, strict=True)
+    }
+
+
+def _partition_columns(folders: Mapping[Path, list[str]]) -> dict[Path, dict[str, Any]]:
+    """Each file's keys. Spark and Arrow write `year=2020/part.parquet` with no `year` in it."""
+    partitions = list(map(partition_of, folders.values()))
     columns = {name: _as_arrow(values) for name, values in values_of(partitions).items()}
     return {
         path: {name: column[number] for name, column in columns.items()}
-        for number, path in enumerate(paths)
+        for number, path in enumerate(folders)
     }
 
 
