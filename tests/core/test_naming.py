@@ -137,6 +137,17 @@ def test_former_names_open_the_same_records(tmp_path):
     assert pickle.loads(pickle.dumps(discovery)) == discovery
 
 
+def test_a_former_name_of_several_datasets_says_what_to_use(tmp_path):
+    write_shard(tmp_path / "d/part-0", [{"id": n} for n in (0, 1, 2)])
+    write_shard(tmp_path / "d/holdout-0", [{"id": n} for n in (3, 4, 5)])
+    with pytest.raises(ss.NotFoundError, match=r"now in 'd.holdout' and 'd.part'.* as d=PATH"):
+        shardserve.open(tmp_path / "d", "d")
+    with pytest.warns(UserWarning, match="holdout"):
+        joined = shardserve.open(f"d={tmp_path}/d")
+    assert ids(joined) == [3, 4, 5, 0, 1, 2]
+    assert joined.fingerprint == "daefeed1c8d68318c9943c07c58c8241"  # That of `d` in 686d87b.
+
+
 @pytest.mark.parametrize("names", ["faces-r0{2,3,4}", "img_{64,128,256}-0", "level{1,2,3}"])
 def test_a_file_for_each_resolution(tmp_path, names):
     for power, name in enumerate(expand(names)):

@@ -291,6 +291,19 @@ def test_a_damaged_partition_is_never_left_out_in_silence(clicks):
     assert len(shardserve.open(clicks, on_damage="skip").where("hour == 7")) == 29
 
 
+@pytest.mark.parametrize("content", [None, b"PAR1" + bytes(100) + b"PAR1"])
+def test_a_bad_partition_that_a_filter_excludes_is_named_with_the_ways_round(tmp_path, content):
+    root = lay_out(tmp_path / "d", *(f"day={day}/p.tfrecord" for day in range(3)), each=2)
+    path = root / "day=1/p.tfrecord"
+    path.write_bytes(content or path.read_bytes()[:-2])
+    ways = "day=1/p.tfrecord.*--on-damage skip.*whatever the filter.*datasets of their own.*glob"
+    with pytest.raises(ss.DataError, match=ways):
+        ids(shardserve.open(root).where("day == 2"))
+    assert ids(shardserve.open(root, on_damage="skip").where("day == 2")) == [4, 5]
+    assert ids(shardserve.open(root, "day=2")) == [4, 5]
+    assert column(shardserve.open(root / "day=[02]"), "day") == [0, 0, 2, 2]
+
+
 def test_a_partition_that_cannot_be_listed_fails_its_tree(clicks, monkeypatch):
     scandir = os.scandir
 

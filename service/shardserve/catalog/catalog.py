@@ -27,6 +27,7 @@ from .discovery import Found, discover
 from .entries import Entry, Status, index_entries
 from .files import Skipped
 from .indexer import InflationError, Shard
+from .lint import listed
 from .repairs import Repairs
 from .restoring import Restorer, Wanted, earlier_files
 from .retired import Patterns, Retired
@@ -80,7 +81,14 @@ class BaseCatalog:
 
     def entry(self, name: str, patterns: Patterns = None) -> Entry:
         if (entry := self.find(name, patterns)) is None:
-            message = unknown_name("dataset", name, self.within(patterns))
+            entries = self.within(patterns)
+            message = unknown_name("dataset", name, entries)
+            if parts := [repr(n) for n, e in entries.items() if name in e.found.formerly_in]:
+                message = (
+                    f"There is no dataset {name!r}. An earlier release gave that name to files "
+                    f"that are now in {listed(parts)}. Choose one; or, for the same records and "
+                    f"states as before, give those files as {name}=PATH."
+                )
             raise NotFoundError(message, "unknown_dataset")
         return entry
 
@@ -142,9 +150,9 @@ class BaseCatalog:
         kept = self.retired.find(wanted.name, wanted.fingerprint, patterns)
         if not (kept and wanted.roster and isinstance(current := entry.outcome, Snapshot)):
             return kept
-        listed = {(shard.file.label, shard.summary.digest) for shard in current.shards}
+        present = {(shard.file.label, shard.summary.digest) for shard in current.shards}
         is_whole = all(
-            (shard.file.label, shard.summary.digest) in listed
+            (shard.file.label, shard.summary.digest) in present
             or not shard.summary.records
             or shard.file.path.is_relative_to(self.cache.folder)  # A converted copy is leased.
             for shard in kept.shards

@@ -21,6 +21,7 @@ from .discovery import Found
 from .indexer import Indexer, Interrupted, Shard
 from .schema import Contents, join_contents
 from .snapshot import Snapshot, take_snapshot
+from .trees import WAY_ROUND
 
 Status = Literal["indexing", "ready", "damaged", "failed"]
 
@@ -32,6 +33,7 @@ _TRANSIENT = {
     "unreadable",
     "changed",
 }
+_OF_ONE_SHARD = {"inflation_limit", "store_refused", "unreadable", "unsupported_format"}
 _DESCRIPTORS_A_THREAD = 16
 """Each thread holds a few, of which a process may have as few as 256."""
 
@@ -147,10 +149,8 @@ def index_entries(
                 siblings += earlier_among or ()
                 for entry, own in gathered:
                     if entry.outcome is None:
-                        yield (
-                            entry,
-                            take(entry, own, siblings) if isinstance(own, Contents) else own,
-                        )
+                        outcome = take(entry, own, siblings) if isinstance(own, Contents) else own
+                        yield entry, _with_way_round(outcome) if entry.found.leaves else outcome
         except Interrupted:
             pool.shutdown(cancel_futures=True)
 
@@ -186,6 +186,13 @@ def _join(tree: Found, leaves: list[Contents | ShardserveError]) -> Contents | S
     except ShardserveError as error:
         return type(error)(str(error), error.code)
     return contents
+
+
+def _with_way_round(outcome: Snapshot | ShardserveError) -> Snapshot | ShardserveError:
+    if isinstance(outcome, ShardserveError) and outcome.code in _OF_ONE_SHARD:
+        skip = " With --on-damage skip, it is left out." * (outcome.code == "unsupported_format")
+        return type(outcome)(f"{outcome}{skip} {WAY_ROUND}", outcome.code)
+    return outcome
 
 
 def _as_failure(entry: Entry, error: Exception) -> ShardserveError:
