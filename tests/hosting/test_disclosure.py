@@ -1,5 +1,6 @@
 """What a client is not told: other tokens' datasets, the cache's paths, and long echoes."""
 
+import ctypes
 import gzip
 import re
 import shutil
@@ -70,7 +71,8 @@ def test_no_route_names_a_dataset_outside_the_scope(tmp_path):
 def test_the_app_offers_routes_no_catalog_of_its_own(tmp_path):
     shard = write_shard(tmp_path / "d.tfrecord", numbered(1))
     app = create_app(Catalog(load_settings(paths=[str(shard)])))
-    assert set(app.state) == {"streams", "transforms"}
+    assert set(app.state) == {"streams", "transforms", "was_ready"}
+    assert isinstance(app.state.was_ready, ctypes.c_bool)
 
 
 def test_errors_hold_no_cache_path_and_cut_what_they_echo(tmp_path):
