@@ -25,7 +25,7 @@ from .collector import paused_collector
 from .files import ShardFile, Skipped, choose_shards, named_file
 from .grouping import group_files
 from .partitions import partition_of
-from .splits import words_in
+from .splits import is_training, words_in
 
 _NAMED = re.compile(r"(?P<name>[^=/*?\[]+)=(?P<path>.+)", re.S)
 _ABBREVIATED = re.compile(r"(?P<stem>.+)@(?P<total>\d+)(?P<suffix>(\.[^/]*)?)", re.S)
@@ -405,16 +405,20 @@ def _joined_splits(shards: list[ShardFile]) -> list[str]:
     folders = defaultdict(list)
     for shard in shards:
         folders[shard.path.parent].append(shard)
-    splits, warnings = set(), []
+    splits, warnings, has_others = set(), [], False
     for folder, held in folders.items():
         inner = str(Path(held[0].label).parent)
         of_folder = words_in(inner if inner != "." else folder.name)[-1:]
         names = list(dict.fromkeys(shard.path.name for shard in held))
-        for group in group_files([], names).values():
+        groups = group_files([], names).values()
+        has_others |= not of_folder and len({bool(group.split) for group in groups}) > 1
+        for group in groups:
             splits.update([group.split] if group.split else of_folder)
             warnings += [] if group.split else lint.hidden_splits(group.files)
     if len(splits) > 1:
         return [f"This dataset joins the splits {', '.join(sorted(splits))}."]
+    if has_others and not warnings and not is_training(split := splits.pop()):
+        return [f"This dataset joins the split {split} with other files."]
     return warnings[:1]
 
 
