@@ -264,6 +264,38 @@ def test_each_shard_is_indexed_once(clicks, monkeypatch):
     assert (counted["total"], counted["datasets"][0]) == (60, {"name": "clicks", "records": 60})
 
 
+@pytest.fixture
+def days(tmp_path):
+    return lay_out(tmp_path / "days", *(f"day={day}/p.tfrecord" for day in range(12)), each=2)
+
+
+@pytest.mark.parametrize("command", ["ls", "schema", "head", "stats"])
+def test_a_large_tree_stands_for_its_leaves_but_in_json(days, command):
+    assert "days.day=" not in run_here(command, days, check=True).stdout
+    listed = json.loads(run_here(command, days, "--json", check=True).stdout)["datasets"]
+    assert [d["name"] for d in listed] == ["days", *(f"days.day={day}" for day in range(12))]
+
+
+def test_a_large_tree_lists_its_unfit_leaves(days):
+    path = days / "day=7/p.tfrecord"
+    path.write_bytes(path.read_bytes()[:-2])
+    done = run_here("ls", days)
+    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == ["days", "days.day=7"]
+    assert "days has 12 partitions" in done.stderr and "'days.day=7' is damaged" in done.stderr
+
+
+def test_the_lines_of_count_add_up(days):
+    done = run_here("count", days, check=True)
+    assert done.stdout == "".join(f"2\tdays.day={day}\n" for day in range(12))
+    assert "days: 24 records in 12 partitions" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [("--where", "hour == 10"), ("--features", "id,hour")])
+def test_head_takes_keys(clicks, flags):
+    (shown,) = json.loads(run_here("head", clicks, *flags, "--json", check=True).stdout)["datasets"]
+    assert shown["records"][0]["features"]["hour"] == [10 if "--where" in flags else 7]
+
+
 def test_a_reload_takes_up_a_day_with_a_new_feature(clicks):
     with Catalog(load_settings(paths=[str(clicks)])) as catalog:
         catalog.wait()

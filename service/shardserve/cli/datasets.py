@@ -8,6 +8,7 @@ import typer
 
 from shardserve.catalog.catalog import Catalog, Entry
 from shardserve.catalog.choosing import left_out
+from shardserve.catalog.discovery import Found
 from shardserve.catalog.files import LeftOut
 from shardserve.catalog.naming import printable
 from shardserve.catalog.snapshot import Snapshot, describe_damage
@@ -54,8 +55,33 @@ def indexed_catalog(
     return catalog
 
 
-def snapshots_of(catalog: Catalog) -> list[Snapshot]:
-    return [e.outcome for e in catalog.entries.values() if isinstance(e.outcome, Snapshot)]
+def unlisted_leaves(catalog: Catalog) -> set[str]:
+    """The leaves of trees that have too many to print, but for the first few that are unfit."""
+    unlisted = set()
+    for tree in _large_trees(catalog):
+        names = [leaf.name for leaf in tree.leaves]
+        unfit = [name for name in names if catalog.entries[name].trouble]
+        unlisted |= set(names) - set(unfit[:_SHOWN])
+    return unlisted
+
+
+def say_unlisted_leaves(catalog: Catalog) -> None:
+    for tree in _large_trees(catalog):
+        say(
+            f"{tree.name} has {len(tree.leaves):,} partitions, which are datasets too, such as "
+            f"{tree.leaves[0].name}; `shardserve ls --json` lists them."
+        )
+
+
+def _large_trees(catalog: Catalog) -> list[Found]:
+    return [entry.found for entry in catalog.entries.values() if entry.found.leaves[_SHOWN:]]
+
+
+def snapshots_of(catalog: Catalog, is_whole: bool = True) -> list[Snapshot]:
+    """Unless `is_whole`, a large tree stands for its leaves."""
+    unlisted = () if is_whole else unlisted_leaves(catalog)
+    outcomes = (entry.outcome for name, entry in catalog.entries.items() if name not in unlisted)
+    return [outcome for outcome in outcomes if isinstance(outcome, Snapshot)]
 
 
 def print_title(snapshot: Snapshot, note: str, is_first: bool) -> None:
@@ -69,8 +95,10 @@ def conclude(
 ) -> None:
     """Say what is wrong with each dataset, and exit with 1 if one is unfit."""
     say_left_out(catalog)
+    unlisted = unlisted_leaves(catalog)
     for entry in catalog.entries.values():
-        say_problems(entry, has_listed_damage)
+        if entry.name not in unlisted:
+            say_problems(entry, has_listed_damage)
     unfit = {"failed", "damaged"} if fails_on_damage else {"failed"}
     if any(entry.status in unfit for entry in catalog.entries.values()):
         raise typer.Exit(1)
@@ -80,6 +108,7 @@ def say_skipped(catalog: Catalog) -> None:
     """What discovery did that its datasets do not show."""
     say_harmless_skips(catalog)
     say_left_out(catalog)
+    say_unlisted_leaves(catalog)
     _say_renamed(catalog)
 
 
@@ -90,17 +119,20 @@ def say_left_out(catalog: Catalog) -> None:
 
 def _say_renamed(catalog: Catalog) -> None:
     scopes = [patterns for _, patterns in catalog.settings.all_tokens() if patterns]
+    unlisted = unlisted_leaves(catalog)
     for found in (entry.found for entry in catalog.entries.values()):
-        for name in found.former_names:
+        for name in () if found.name in unlisted else found.former_names:
             say(f"{found.name} is also served under its former name, {name}.")
         if any(
             fnmatchcase(found.name, pattern) and not found.is_in_scope(patterns)
             for patterns in scopes
             for pattern in patterns
         ):
+            former = f"its former name, {' and '.join(found.formerly_in)}"
             say(
-                f"Warning: a token's pattern matches {found.name} but not its former name, "
-                f"{' and '.join(found.formerly_in)}. To grant it, list {found.name} itself."
+                f"Warning: a token's pattern matches {found.name} but not "
+                f"{'all its leaves' if found.leaves else former}. "
+                f"To grant it, list {found.name} itself."
             )
 
 

@@ -10,6 +10,7 @@ from typer import Option
 from shardserve.inspect.proto_tree import ProtoField
 from shardserve.inspect.records import Presentation, RecordInfo, choose_features, show_record
 from shardserve.inspect.search import Search, choose_records
+from shardserve_client.core.expressions import mentions
 
 from . import console, options
 from .console import short_bytes
@@ -35,7 +36,15 @@ def head(
     """Show the first records."""
     catalog = indexed_catalog(sources)
     documents = []
-    for place, snapshot in enumerate(snapshots_of(catalog)):
+    snapshots = snapshots_of(catalog, is_whole=as_json)
+    asked = {*mentions(where or "").names, *(n for text in features or () for n in text.split(","))}
+    lacking = {  # A leaf does not have its tree's keys.
+        leaf.name
+        for tree in snapshots
+        if any(name in tree.partition_keys for name in asked)
+        for leaf in catalog.entries[tree.name].found.leaves
+    }
+    for place, snapshot in enumerate(s for s in snapshots if s.name not in lacking):
         names = choose_features(features, snapshot.schema)
         shown = _SHOWN_FIELDS if snapshot.schema.kind == "bytes" else _SHOWN_VALUES
         how = Presentation(names, shown, whole=as_json)

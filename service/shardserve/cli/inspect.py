@@ -20,7 +20,9 @@ from .datasets import (
     print_title,
     ray_cluster,
     say_harmless_skips,
+    say_unlisted_leaves,
     snapshots_of,
+    unlisted_leaves,
 )
 
 
@@ -30,6 +32,7 @@ def _list(catalog: Catalog, as_json: bool) -> None:
         skipped = [vars(file) for file in catalog.skipped]
         console.print_json({"datasets": [d.model_dump() for d in datasets], "skipped": skipped})
         return
+    unlisted = unlisted_leaves(catalog)
     rows = [
         (
             d.name,
@@ -40,8 +43,10 @@ def _list(catalog: Catalog, as_json: bool) -> None:
             d.status,
         )
         for d in datasets
+        if d.name not in unlisted
     ]
     console.print_table(("dataset", "records", "shards", "size", "kind", "status"), rows)
+    say_unlisted_leaves(catalog)
     say_harmless_skips(catalog)
 
 
@@ -90,14 +95,18 @@ def count(sources: options.Sources, as_json: options.AsJson = False) -> None:
             print(records)
     else:
         for name, records in counts.items():
-            print(f"{records}\t{name}")
+            if leaves := catalog.entries[name].found.leaves:  # Scripts add up the lines.
+                among = console.counted(len(leaves), "partition")
+                console.say(f"{name}: {console.counted(records, 'record')} in {among}")
+            else:
+                print(f"{records}\t{name}")
     conclude(catalog, fails_on_damage=True)
 
 
 def schema(sources: options.Sources, as_json: options.AsJson = False) -> None:
     """Show each feature's type, lengths and presence, and the spec that reads it."""
     catalog = indexed_catalog(sources)
-    snapshots = snapshots_of(catalog)
+    snapshots = snapshots_of(catalog, is_whole=as_json)
     if as_json:
         console.print_json({"datasets": [SchemaInfo.of(s).model_dump() for s in snapshots]})
     else:

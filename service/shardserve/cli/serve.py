@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,7 +17,7 @@ from shardserve.settings import Settings, load_settings
 from shardserve_client.errors import DataError
 
 from . import console, options
-from .datasets import converted, say_problems, say_skipped
+from .datasets import converted, say_problems, say_skipped, unlisted_leaves
 
 
 def serve(
@@ -83,7 +84,7 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
         catalog = Catalog(converted(settings))
         if all(shard.is_empty for e in catalog.entries.values() for shard in e.found.shards):
             raise DataError(f"There are no records in {', '.join(settings.sources())}.")
-        catalog.on_indexed = _announce
+        catalog.on_indexed = partial(_announce, unlisted_leaves(catalog))
         url = server.url_of(listener, settings)
         console.say(f"Shardserve {__version__}, parser: {native.describe()}")
         say_skipped(catalog)
@@ -99,7 +100,9 @@ def run_server(settings: Settings, when_indexed: Callable[[str], None] | None = 
             server.run(catalog, listener)
 
 
-def _announce(entry: Entry) -> None:
+def _announce(unlisted: set[str], entry: Entry) -> None:
+    if entry.name in unlisted and not entry.trouble:
+        return
     if isinstance(snapshot := entry.outcome, Snapshot):
         records = console.counted(snapshot.records, "record")
         console.say(f"{entry.name}: {records} in {console.counted(len(snapshot.shards), 'shard')}")

@@ -31,7 +31,7 @@ def stats(
 
             summarizer = partial(summarize_chunks, cluster)
         store = StatisticsStore(catalog, summarizer)
-        for place, snapshot in enumerate(snapshots_of(catalog)):
+        for place, snapshot in enumerate(snapshots_of(catalog, is_whole=as_json)):
             with console.progress(f"Reading {snapshot.name}") as report:
                 statistics = store.compute(store.request(snapshot), report.set_share)
             if as_json:

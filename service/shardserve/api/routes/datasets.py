@@ -60,6 +60,7 @@ class DatasetInfo(BaseModel):
     warnings: list[str] = []
     damage_count: int = 0
     damage: list[DamageInfo] = Field([], description="The first of it.")
+    leaves: list[str] = Field([], description="For a tree of partitions, the datasets it joins.")
 
     @classmethod
     def of(cls, entry: Entry, listed_damage: int | None = _LISTED_DAMAGE) -> Self:
@@ -71,6 +72,7 @@ class DatasetInfo(BaseModel):
             shards=len(entry.found.shards),
             bytes=entry.size,
             warnings=entry.found.warnings,
+            leaves=[leaf.name for leaf in entry.found.leaves],
         )
         if not isinstance(outcome, Snapshot):
             info.error = str(outcome) if outcome else None
