@@ -63,7 +63,7 @@ function featureRow(source, record, feature) {
   const [values, cut] = [own(record.features, name), own(record.cut, name)];
   const count = cut?.values ?? flatValues(record, name).length;
   const about = [
-    own(record.types, name) ?? feature.type,
+    record.joined.includes(name) ? `${feature.type}, a value for each byte, joined` : (own(record.types, name) ?? feature.type),
     values && feature.feature_list && counted(cut?.steps ?? values.length, "step"),
     count > 1 && counted(count, "value"),
   ];

@@ -9,7 +9,7 @@ import { flatValues, sizeOf } from "./values.js";
 
 const TYPES = { uint8: Uint8Array, uint16: Uint16Array, int16: Int16Array, int32: Int32Array, float32: Float32Array, float64: Float64Array, base64: Uint8Array };
 const MAX_SIDE = 16384;
-export const FEWEST_PIXELS = 64;
+export const FEWEST_PIXELS = 48;
 
 /** The view's `raw` is a feature, and its `shape` is like "32x32x3,HWC,uint8"; with ",own", each record gives its height and width. */
 export function rawChoice({ raw, shape }) {
