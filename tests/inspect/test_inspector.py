@@ -150,7 +150,7 @@ def test_damage_and_nothingness(page):
 def test_indexing_shows_progress_then_records(page):
     def still_indexing(route):
         entry = {"name": "raw", "status": "indexing", "progress": 0.42, "shards": 1, "bytes": 9}
-        route.fulfill(json={"datasets": [{**entry, "warnings": []}], "skipped": []})
+        route.fulfill(json={"datasets": [{**entry, "warnings": [], "leaves": []}], "skipped": []})
 
     page.route("**/v1/datasets", still_indexing)
     page.goto("/")
