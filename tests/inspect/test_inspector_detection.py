@@ -102,5 +102,8 @@ def test_an_image_with_a_value_for_each_byte(page, server, name):
     picture = page.locator(".tile :is(img, canvas)")
     picture.evaluate("(picture) => picture.decode?.()")
     assert picture.evaluate(READ_PIXELS) == PIXELS.ravel().tolist()
+    if name.startswith("png"):
+        page.goto(f"/#dataset={name}&tab=preview")
+        expect(page.locator("main")).to_contain_text("uint8 [1, 4, 4, 3]")
     record = server.http.get(f"/v1/datasets/{name}/records/0").json()
     assert len(record["features"]["image"]) >= 48 and record["joined"] == []

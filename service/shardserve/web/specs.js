@@ -53,7 +53,7 @@ export async function defaultSpecs(source, view, signal) {
   for (const [name] of undecoded) {
     const [{ height, width }] = imagesOf(record, name);
     const { feature_list, max_length } = source.features.get(name);
-    const isClip = feature_list || max_length > 1;
+    const isClip = feature_list || (max_length > 1 && !record.joined.includes(name));
     const side = isClip ? 112 : 224;
     const size = `size=${python(Math.max(height, width) < side ? [height, width] : [side, side])}`;
     specs.set(name, isClip ? ["Video", view.rows === "windows" ? size : `${size}, frames=8`] : ["Image", size]);
