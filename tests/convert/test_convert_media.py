@@ -133,7 +133,7 @@ def test_video(tf, tmp_path, flags, shown, size):
             "width": [size[1]],
         }
         steps = parsed.feature_lists.feature_list["video_frames"].feature
-        frames = np.array([Image.open(io.BytesIO(values_of(step)[0])) for step in steps])
+        frames = np.stack([np.asarray(Image.open(io.BytesIO(values_of(s)[0]))) for s in steps])
         assert np.rint(frames[:, :4].mean((1, 2, 3)) / 10).tolist() == list(shown)
     batch = next(shardserve.open(tmp_path / "out").batches(2))
     assert batch["video_frames"].shape == (2, len(shown), *size, 3)

@@ -2,7 +2,9 @@
 
 import random
 
+import numpy as np
 import pytest
+from google.protobuf.internal import api_implementation
 
 from shardserve import native
 from shardserve.catalog import reader
@@ -101,6 +103,8 @@ def open_reader(path):
 
 def plain(column, type):
     values = stored_values(column, type)
+    if type == "float32" and api_implementation.Type() == "python":  # It loses the bits of NaNs.
+        values = np.where(np.isnan(values), np.float32("nan"), values)
     values = values.tolist() if type == "bytes" else values.tobytes()
     return values, *(None if part is None else part.tolist() for part in column[2:])
 

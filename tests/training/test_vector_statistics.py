@@ -94,6 +94,12 @@ def robot(request, folder):
     return request.getfixturevalue("client").dataset("robot")
 
 
+def assert_close(found, expected, tolerance, name):
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
+    np.testing.assert_allclose(found, expected, tolerance, err_msg=name)
+
+
 def check(found, parts, qs=(*QS, 0.123456789)):
     items = np.concatenate(parts).astype(float)
     items[~np.isfinite(items)] = np.nan
@@ -106,8 +112,8 @@ def check(found, parts, qs=(*QS, 0.123456789)):
         "max": np.nanmax(items, 0),
     }
     for name, value in expected.items():
-        np.testing.assert_allclose(getattr(found, name), value, 1e-11, strict=True, err_msg=name)
-    np.testing.assert_allclose(found.quantile(qs), np.nanquantile(items, qs, 0), 1e-9, strict=True)
+        assert_close(getattr(found, name), value, 1e-11, name)
+    assert_close(found.quantile(qs), np.nanquantile(items, qs, 0), 1e-9, "quantiles")
     assert found.quantile(0.5).shape == items.shape[1:]
 
 

@@ -146,8 +146,10 @@ def readable(path: Path, *also: type[Exception]) -> Iterator[None]:
 def extra(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError:
+    except ImportError as error:
         package = module.partition(".")[0]
+        if not isinstance(error, ModuleNotFoundError):  # As with a new PyArrow beside NumPy 1.
+            raise RequestError(f"{package} cannot be imported: {error}.") from None
         raise RequestError(f"This needs {package}: pip install 'shardserve[{name}]'.") from None
 
 

@@ -36,8 +36,10 @@ def choose_encoder(accept: str | None, job: Job, plan_id: str) -> Encoder:
         if media_type in JSON_LINES:
             return JsonLinesEncoder(job, media_type)
         if media_type == ARROW and find_spec("pyarrow"):
-            from .arrow import ArrowEncoder
-
+            try:
+                from .arrow import ArrowEncoder
+            except ImportError as error:  # As with a new PyArrow beside NumPy 1.
+                raise NotAcceptableError(f"The server cannot import pyarrow: {error}.") from None
             return ArrowEncoder(job, media_type)
     if ARROW in wanted:
         raise NotAcceptableError("Arrow needs pyarrow on the server: install the `arrow` extra.")

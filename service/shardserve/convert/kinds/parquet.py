@@ -155,8 +155,9 @@ def _batches(path: Path, names: list[str], keys: Collection[str]) -> Iterator[tu
         done = 0
         for batch in batches:
             batch.validate(full=True)
-            done += batch.nbytes
-            step = rows_in_a_chunk(batch.nbytes // max(len(batch), 1))
+            size = batch.get_total_buffer_size()  # In older PyArrow, `nbytes` refuses list views.
+            done += size
+            step = rows_in_a_chunk(size // max(len(batch), 1))
             for row in range(0, len(batch), step):
                 yield batch.slice(row, step), min(1, done / source.size())
 
