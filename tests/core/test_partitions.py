@@ -11,6 +11,7 @@ import shardserve_client as ss
 from shardserve.catalog import indexer, reader
 from shardserve.catalog.catalog import Catalog
 from shardserve.catalog.discovery import discover
+from shardserve.cli.datasets import say_skipped
 from shardserve.settings import load_settings
 from support import Server, example, ids, numbered, run_here, write_file, write_shard
 
@@ -170,6 +171,19 @@ def test_a_tree_of_splits_warns_that_it_joins_them(tmp_path):
     with pytest.warns(UserWarning, match="joins the splits test and train.*split=train"):
         assert ids(shardserve.open(root).where('split == "train"')) == [1]
     assert ids(shardserve.open(root, "split=train")) == [1]
+
+
+def test_a_partition_that_was_written_twice_is_warned_of_and_renames_nothing(tmp_path):
+    again = [f"n=2/part-0000{n}-of-00002" for n in range(2)]
+    root = lay_out(tmp_path / "d", "n=1/part-00000-of-00001", "n=2/part-00000-of-00001", *again)
+    with pytest.warns(UserWarning, match="several -of-N sets of one name in n=2"):
+        assert len(shardserve.open(root, "d")) == 4
+
+
+def test_a_token_pattern_that_misses_the_leaves_is_warned_of(clicks, tmp_path, capsys):
+    config = write_file(tmp_path / "c.toml", b'[[tokens]]\ntoken = "t"\ndatasets = ["*s"]\n')
+    say_skipped(Catalog(load_settings(paths=[str(clicks)], config=config)))
+    assert "matches clicks but not all its leaves" in capsys.readouterr().err
 
 
 def test_a_tree_takes_no_name_that_meant_other_records(tmp_path):

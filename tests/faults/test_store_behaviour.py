@@ -261,6 +261,25 @@ def test_an_instances_role_is_found_and_a_failed_renewal_is_an_outage(store, mon
     assert head(shard)
 
 
+def test_an_empty_profile_variable_means_the_default(store, tmp_path, monkeypatch):
+    write_keys(tmp_path, "test")
+    monkeypatch.setenv("AWS_PROFILE", "")
+    assert head(first_shard())
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_missing_profile_that_is_not_needed_hinders_no_listing(keyed, monkeypatch, scheme):
+    monkeypatch.setenv("AWS_PROFILE", "gone")
+    keyed.objects["set/logs//a.log"] = b"started"
+    assert head(first_shard(f"{scheme}://data/set"))
+
+
+def test_a_google_file_that_holds_no_credentials_is_refused(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(write_file(tmp_path / "k", b"[]")))
+    with pytest.raises(ss.DataError, match="Cannot get credentials for gs://data"):
+        first_shard("gs://data/set")
+
+
 def test_no_python_gives_credentials_for_each_request(store, tmp_path, monkeypatch):
     write_keys(tmp_path, "test")
     shard = first_shard()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -60,15 +60,19 @@ def find_trees(leaves: Iterable[Leaf]) -> Iterator[Tree]:
             by_top[top].append(leaf)
     for top, below in by_top.items():
         labels = {leaf.label for leaf in below}
+        stems = {leaf.stem.strip(SEPARATORS) for leaf in below}
+        # A partition that was written twice has two sets of one stem, which renames no tree.
+        is_one_set = len(stems) == 1 and labels <= {"", *stems} and not words_in(min(stems))
         by_words = defaultdict(list)
         for leaf in below:
             # A set has no label in a partition that holds no other.
             label = leaf.label or (stem if (stem := leaf.stem.strip(SEPARATORS)) in labels else "")
+            label = "" if is_one_set else label
             inner = [name for name in leaf.folders[len(top) :] if not is_partition(name)]
             by_words[dotted(map(_lasting, [*inner, *label.split(".")]))].append(leaf)
         names = {words: dotted([*top, words]) for words in by_words}
         for words, members in by_words.items():
-            warnings = _joined_splits(members)
+            warnings = _joined_splits(members) + _written_twice(members)
             if not words and len(names) > 1:
                 apart = lint.listed(sorted(name for other, name in names.items() if other))
                 warnings.append(f"Some of the partitions' files are not in it, but in {apart}.")
@@ -85,6 +89,17 @@ def folders_of(path: Path, root: Path, with_root: bool = False) -> Sequence[str]
 def _lasting(name: str) -> str:
     """What of a name is the same in every partition: times and the ids of runs are not."""
     return "_".join(words_in(name)) if _HAS_DIGIT.search(name) else name
+
+
+def _written_twice(leaves: Sequence[Leaf]) -> list[str]:
+    """A job that is run again with another number of shards leaves the first run's in place."""
+    sets = Counter(("/".join(leaf.folders[1:]), leaf.stem) for leaf in leaves if leaf.stem)
+    if not (folders := sorted({folder for (folder, _), count in sets.items() if count > 1})):
+        return []
+    return [
+        f"This dataset joins several -of-N sets of one name in {lint.listed(folders)}. If a job "
+        "was run again, their records are repeated: delete the older set."
+    ]
 
 
 def _joined_splits(leaves: Sequence[Leaf]) -> list[str]:

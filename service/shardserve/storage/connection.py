@@ -71,6 +71,13 @@ def no_credentials(url: str, reason: str = "") -> DataError:
     )
 
 
+def _boto_core(takes_profile: bool) -> Any:
+    """botocore's session. Unless it `takes_profile`, it has the default one whatever is named."""
+    import botocore.session
+
+    return botocore.session.Session(None if takes_profile else {"profile": (None,) * 4})
+
+
 def connect(url: str, anonymous: bool, region: str | None) -> "Connection":
     """Reads the variables, profiles and credentials as they are now."""
     kind = {"s3": _Amazon, "gs": _Google, "az": _Azure}[url.partition(":")[0]]
@@ -200,6 +207,8 @@ class _Amazon(Connection):
         from botocore import exceptions
 
         given = self._variables
+        # boto3 would take an empty variable for a name.
+        self._takes_profile = bool(given.keys() & {"profile", "default_profile"})
         # obstore reads these itself, with variables of its own, and they outrank any profile.
         is_given = self.is_anonymous or given.keys() & {"access_key_id", "web_identity_token_file"}
         self._config["region"] = region or self._named_region or _DEFAULT_REGION
@@ -216,6 +225,7 @@ class _Amazon(Connection):
             is_silent = isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
             if not is_given:
                 raise self._unusable(error, is_silent or status >= 429) from None
+            self._takes_profile = False
 
     @property
     def _named_region(self) -> str | None:
@@ -224,9 +234,8 @@ class _Amazon(Connection):
     def _session(self) -> Any:
         """A new one each time, since a session reads its files only once."""
         import boto3
-        import botocore.session
 
-        core = botocore.session.Session()
+        core = _boto_core(self._takes_profile)
         region = self._named_region or core.get_config_variable("region") or _DEFAULT_REGION
         core.set_config_variable("region", region)  # Assuming a role needs one.
         if metadata := self._variables.get("metadata_endpoint"):
@@ -267,7 +276,9 @@ class _Google(Connection):
         import boto3
 
         endpoint = self._endpoint or "https://storage.googleapis.com"
-        client = self._boto_client(boto3.Session(), False, endpoint)
+        client = self._boto_client(
+            boto3.Session(botocore_session=_boto_core(False)), False, endpoint
+        )
 
         def authorize(request: Any, **unused: Any) -> None:
             token = self._variables.get("bearer_token") or self._google_provider()["token"]
@@ -297,7 +308,8 @@ class _Google(Connection):
                 found = found.with_always_use_jwt_access(True)
             provider = GoogleCredentialProvider(found)
             provider()  # Inside obstore, a failure would lose its type.
-        except (exceptions.GoogleAuthError, OSError, ValueError) as error:
+        # An AttributeError comes of a file whose JSON is no object.
+        except (exceptions.GoogleAuthError, OSError, ValueError, AttributeError) as error:
             is_absent = isinstance(error, exceptions.DefaultCredentialsError)
             if is_absent and "application_credentials" not in self._variables:
                 raise no_credentials(self._url) from None
