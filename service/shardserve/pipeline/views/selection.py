@@ -22,9 +22,9 @@ _SET_BITS = np.argsort(1 - _BITS, axis=1, kind="stable")
 def count_bits(numbers: NDArray[np.unsignedinteger]) -> NDArray[np.uint8]:
     """The set bits of each number."""
     if hasattr(np, "bitwise_count"):  # From NumPy 2.
-        return np.bitwise_count(numbers)
+        return np.asarray(np.bitwise_count(numbers))
     by_byte = _BITS.sum(1, np.uint8)[numbers.view(np.uint8)]
-    return by_byte.reshape(-1, numbers.itemsize).sum(1, np.uint8)
+    return np.asarray(by_byte.reshape(-1, numbers.itemsize).sum(1, np.uint8))
 
 
 class Selection:
