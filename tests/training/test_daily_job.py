@@ -44,7 +44,7 @@ class Rank:
             "ss": ss,
             "datetime": datetime,
             "client": ss.Client(url),
-            "features": ["id", "date"],
+            "features": ["id"],
             "rank": rank,
             "world_size": world_size,
             "model": None,
@@ -66,34 +66,37 @@ def seen(*ranks):
 
 @pytest.mark.slow
 def test_ranks_move_together_and_a_week_outlives_new_days_and_retention(root, tmp_path):
+    shutil.rmtree(root / f"date={date(6)}")  # One day comes by the hour, and unevenly.
+    for hour, (first, count) in enumerate([(0, 7), (7, 0), (7, ROWS - 7)]):
+        rows = numbered(count, ROWS * 6 + first)
+        write_shard(root / f"date={date(6)}" / f"hour={hour}" / "part-0.tfrecord", rows)
     with Server(root, "--reload-seconds", 0) as server:
         shared = {}
         first = Rank(server.url, 0, 2, shared).run(9)
-        dates = [date(day) for day in range(3, 10)]
-        stream = first.names["open_days"](dates).batches(256)
-        head, state, rest = real_ids(next(stream)), stream.state_dict(), list(stream)
-        assert sorted(head + [n for batch in rest for n in real_ids(batch)]) == rows_of(3, 9)
-
         write_day(root, 10)  # It comes between one rank's start and the other's.
+        write_shard(root / f"date={date(5)}" / "late.tfrecord", numbered(3, 10**6))
         server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: len(ss.Client(server.url).dataset("clicks")) == 10 * ROWS)
+        wait_until(lambda: len(ss.Client(server.url).dataset("clicks")) == 10 * ROWS + 3)
         second = Rank(server.url, 1, 2, shared).run(10)
         assert seen(first, second) == rows_of(3, 9) and first.checkpoints == second.checkpoints
+        filtered = ss.Client(server.url).dataset("clicks").where(f'date >= "{date(4)}"')
+        whole = filtered.batches(256).state_dict()
 
-    write_shard(root / f"date={date(5)}" / "late.tfrecord", numbered(3, 10**6))
+    shutil.rmtree(root / f"date={date(1)}")
     with Server(root, "--reload-seconds", 0, "--cache-dir", tmp_path / "empty") as server:
         again = Rank(server.url, 1, 2, {}).run(10, first.checkpoints[0])
         assert again.batches == second.batches[1:] != []
         shared = {}
         ranks = [Rank(server.url, rank, 2, shared).run(10) for rank in range(2)]
         assert seen(*ranks) == [*rows_of(4, 10), *range(10**6, 10**6 + 3)]
+        with pytest.raises(ss.MismatchError, match=r'1 of the 12 shards is gone.*"A daily job"'):
+            ss.Client(server.url).dataset("clicks", state=whole)
 
-    shutil.rmtree(root / f"date={date(1)}")
-    with Server(root) as server:
-        with pytest.raises(ss.MismatchError, match="1 of the 9 shards is gone"):
+        shutil.rmtree(root / f"date={date(3)}")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: f"clicks.date={date(3)}" not in ss.Client(server.url).datasets())
+        with pytest.raises(ss.MismatchError, match=r"01-03' is no longer .* 1 of the 1 shard is"):
             Rank(server.url, 0, 2, {}).run(10, first.checkpoints[0])
-        stream = Rank(server.url, 0, 1, {}).names["open_days"](dates, state).batches(256)
-        assert list(map(plain, resumed(stream, state))) == list(map(plain, rest))
 
 
 def test_a_new_day_may_equal_an_old_one_or_change_a_keys_type(root):

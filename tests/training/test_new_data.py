@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 from itertools import islice
 
 import pytest
@@ -12,7 +13,7 @@ from training_support import Relay, plain, resumed
 
 import shardserve
 import shardserve_client as ss
-from shardserve.catalog import retired
+from shardserve.catalog import restoring, retired
 from support import Server, example, framed, ids, numbered, write_file, write_shard
 
 OLD = {"few": range(10, 60, 10), "many": range(10, 1510, 10)}
@@ -271,3 +272,75 @@ def test_only_so_many_restored_snapshots_are_kept(tmp_path, monkeypatch):
         fingerprints.append((ds := shardserve.open(tmp_path / "few")).fingerprint)
     assert [ds._source.snapshot(one).records for one in fingerprints * 2] == [3, 6, 9, 12, 15] * 2
     assert len(ds._source._opened[0]._catalog.retired.snapshots) == 2
+
+
+def test_the_error_is_about_this_datasets_state_among_several(tmp_path, saved):
+    for number in (7, 8, 9):
+        last = write(tmp_path, "val", number)
+    checkpoint = [saved["many"][0], shardserve.open(tmp_path / "val").batches(1).state_dict()]
+    last.unlink()
+    with pytest.raises(ss.MismatchError, match=": 1 of the 3 shards is gone"):
+        shardserve.open(tmp_path / "val", state=checkpoint)
+    with pytest.raises(ss.MismatchError, match="check too that the state is of this dataset"):
+        shardserve.open(tmp_path / "val", state=checkpoint[0])
+
+
+def write_set(folder, stem, first):
+    for number in range(2):
+        write_shard(folder / f"{stem}-{number:05}-of-00002", numbered(3, first + 3 * number))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_pin_outlives_files_that_rename_its_dataset(tmp_path, workers):
+    root = tmp_path / "d"
+    write_set(root / "flat", "c-20260101", 0)
+    for day in (1, 3):
+        write_set(root / "tree" / f"day={day}", "part", 10 * day)
+    write_set(root / "two", "new", 50)
+    write_set(root / "two", "old", 60)
+    with Server(root) as server:
+        client = ss.Client(server.url)
+        datasets = [client.dataset(name) for name in ("d.flat", "d.tree", "d.two.new")]
+        before = [begun(ds.batches(2)) for ds in datasets]
+    write_set(root / "flat", "c-20260102", 100)
+    write_set(root / "tree" / "day=2", "part", 110)
+    write_set(root / "tree" / "day=3", "late", 120)
+    for shard in (root / "two").glob("old-*"):
+        shard.unlink()
+    tokens = b"".join(
+        b'[[tokens]]\ntoken = "%b"\ndatasets = ["%b"]\n' % pair
+        for pair in [(b"everything", b"*"), (b"only-late", b"d.tree.late")]
+    )
+    config = write_file(tmp_path / "c.toml", tokens)
+    with Server(root, "--workers", workers, port=server.port) as server:
+        assert not {ds.name for ds in datasets} & {*client.datasets()}
+        for ds, (state, rest) in zip(datasets, before, strict=True):
+            assert read(resumed(ds.batches(2), state)) == rest
+            assert read(resumed(client.dataset(ds.name, state=state).batches(2), state)) == rest
+        with pytest.raises(ss.NotFoundError):
+            client.dataset("other", state=state)
+    with Server(root, "--config", config) as server:
+        state = before[1][0]
+        assert len(ss.Client(server.url, "everything").dataset("d.tree", state=state)) == 12
+        with pytest.raises(ss.MismatchError, match="4 of the 4 shards are gone"):
+            ss.Client(server.url, "only-late").dataset("d.tree", state=state)
+        with pytest.raises(ss.NotFoundError):
+            ss.Client(server.url, "only-late").dataset("d.flat", state=before[0][0])
+
+
+def test_closing_a_catalog_ends_its_searches(roots, monkeypatch):
+    catalog = shardserve.open(roots[1] / "many")._source._opened[0]._catalog
+    began, guesses = threading.Event(), []
+
+    def fingerprint_of(found, shards):
+        guesses.append(shards)
+        began.set()
+        catalog._cancelled.wait(60)
+
+    monkeypatch.setattr(restoring, "fingerprint_of", fingerprint_of)
+    for digit in "012":
+        catalog.restore(catalog.pinned("many", digit * 32, None))
+    assert began.wait(60)
+    catalog.close()
+    assert len(guesses) == 1

@@ -1,9 +1,9 @@
 """What a state says of the data that it was saved on, and opening that data again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..errors import MismatchError, RequestError, unknown_name
+from ..errors import MismatchError, RequestError, ShardserveError, unknown_name
 from . import views
 from .display import counted
 
@@ -17,6 +17,8 @@ ADVICE = (
     "client.dataset(name, state=saved) or shardserve.open(path, state=saved), where saved is the "
     "state or the whole checkpoint. To move to today's data, begin a new epoch without the state."
 )
+NONE_FOUND = "None of them was found, so check too that the state is of this dataset."
+"""A server says this. Of several refusals, such a one tells least."""
 
 _MAX_DEPTH = 12
 
@@ -76,9 +78,14 @@ def open_pinned(
     if found:
         return found.popitem()[1]
     if errors:
-        raise errors[0]
+        raise most_telling(errors)
     message = unknown_name("dataset", name, dict.fromkeys(str(known) for known, _ in saved))
     raise MismatchError(f"The state is of a mix of other datasets. {message}", "state_mismatch")
+
+
+def most_telling(refusals: Iterable[ShardserveError]) -> ShardserveError:
+    """Of the reasons why some shards were not found: an outage, or else one that found some."""
+    return min(refusals, key=lambda e: (isinstance(e, MismatchError), NONE_FOUND in str(e)))
 
 
 def _states_in(value: Any, depth: int, seen: set[int]) -> Iterator[Mapping[str, Any]]:

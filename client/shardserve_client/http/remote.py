@@ -43,7 +43,7 @@ class RemoteSource:
     def describe(self, name: str, pinned: Pinned, wait: float | None) -> Description:
         """A dataset's description, after waiting up to `wait` seconds while it is indexed."""
         path, began = dataset_path(name), time.monotonic()
-        while (dataset := self._request(path))["status"] == "indexing":
+        while (dataset := self._status(path, pinned)).get("status") == "indexing":
             waited = time.monotonic() - began
             if wait is not None and waited >= wait:
                 raise UnavailableError(
@@ -106,6 +106,14 @@ class RemoteSource:
         if not isinstance(other, RemoteSource) or other._urls != self._urls:
             raise RequestError(CANNOT_JOIN)
         return self
+
+    def _status(self, path: str, pinned: Pinned) -> Any:
+        try:
+            return self._request(path)
+        except NotFoundError:
+            if not pinned.fingerprint:
+                raise
+            return {}  # New files may have renamed it, and the server will look for its shards.
 
     @property
     def _urls(self) -> set[str]:

@@ -14,6 +14,7 @@ from natsort import natsorted
 from shardserve.execution.executor import executor
 from shardserve.settings import Settings
 from shardserve.storage.cache import Cache
+from shardserve_client.core.saved import most_telling
 from shardserve_client.errors import (
     DataError,
     MismatchError,
@@ -26,7 +27,7 @@ from shardserve_client.errors import (
 from .discovery import Found, discover
 from .entries import Entry, Status, index_entries
 from .files import Skipped
-from .indexer import InflationError, Shard
+from .indexer import InflationError, Interrupted, Shard
 from .lint import listed
 from .repairs import Repairs
 from .restoring import Restorer, Wanted, earlier_files
@@ -37,6 +38,8 @@ from .snapshot import Snapshot
 __all__ = ["BaseCatalog", "Catalog", "Entry", "Status"]
 
 _FINGERPRINT = re.compile("[0-9a-f]{32}")
+_MAX_RELATED = 8
+"""The datasets that are searched for the shards of one whose name has gone."""
 
 logger = logging.getLogger("shardserve")
 
@@ -124,6 +127,8 @@ class BaseCatalog:
     ) -> Snapshot | Wanted:
         """As `snapshot`; but for one that might be restored, what to ask `restore` for."""
         entry = self.find(name, patterns)
+        if not entry and fingerprint and _FINGERPRINT.fullmatch(fingerprint):
+            return self._renamed(name, fingerprint, roster, patterns)
         outcome = entry.outcome if entry else None
         if not (entry and outcome and entry.found.shards and fingerprint):
             return self.snapshot(name, fingerprint, patterns)
@@ -145,9 +150,36 @@ class BaseCatalog:
     def ask_for(self, wanted: Wanted) -> ShardserveError | None:
         raise NotImplementedError
 
+    def _renamed(
+        self, name: str, fingerprint: str, roster: str | None, patterns: Patterns
+    ) -> Snapshot | Wanted:
+        """As `pinned`, for a name that no dataset has now.
+
+        A second set in the folder `d` turns its dataset into `d.first`, and deleting it, back.
+        """
+        if not roster and (retired := self.retired.find(name, fingerprint, patterns)):
+            return retired
+        related = [
+            entry
+            for other, entry in self.entries.items()
+            if other.startswith(f"{name}.") or name.startswith(f"{other}.")
+            if entry.found.shards and entry.found.is_in_scope(patterns)
+        ]
+        for entry in related:
+            is_same = isinstance(now := entry.outcome, Snapshot) and now.fingerprint == fingerprint
+            if is_same or not now:
+                return self.pinned(entry.name, fingerprint, roster, patterns)
+        if not related:
+            return self.snapshot(name, fingerprint, patterns)
+        related.sort(key=lambda entry: (not entry.found.leaves, len(entry.name)))
+        within = tuple(entry.name for entry in related[:_MAX_RELATED])
+        wanted = Wanted(name, fingerprint, Roster.parse(roster) if roster else None, within)
+        kept = (self._kept(wanted, entry, patterns) for entry in related[:_MAX_RELATED])
+        return next(filter(None, kept), wanted)
+
     def _kept(self, wanted: Wanted, entry: Entry, patterns: Patterns = None) -> Snapshot | None:
         """The retired snapshot. A job that resumes must hear now if that has lost shards."""
-        kept = self.retired.find(wanted.name, wanted.fingerprint, patterns)
+        kept = self.retired.find(entry.name, wanted.fingerprint, patterns)
         if not (kept and wanted.roster and isinstance(current := entry.outcome, Snapshot)):
             return kept
         present = {(shard.file.label, shard.summary.digest) for shard in current.shards}
@@ -298,7 +330,16 @@ class Catalog(BaseCatalog):
 
     def _restore(self, wanted: Wanted) -> ShardserveError | None:
         """Retire a snapshot of the wanted shards, or say why there is none."""
-        entry = self.entries.get(wanted.name)
+        refusals = []
+        for name in wanted.within or [wanted.name]:
+            if not (refusal := self._restore_from(self.entries.get(name), wanted)):
+                return None
+            refusals.append(refusal)
+        return most_telling(refusals)
+
+    def _restore_from(self, entry: Entry | None, wanted: Wanted) -> ShardserveError | None:
+        if self._cancelled.is_set():
+            return _shutting_down()
         if not (entry and entry.outcome):
             return None  # The dataset has changed, and the request will find out how.
         if self._kept(wanted, entry):
@@ -306,7 +347,9 @@ class Catalog(BaseCatalog):
         failure = entry.outcome if isinstance(entry.outcome, ShardserveError) else None
         shards = self._indexed_shards(entry)
         try:
-            earlier = Entry(earlier_files(wanted, entry.found, shards, failure))
+            earlier = Entry(earlier_files(wanted, entry.found, shards, failure, self._cancelled))
+        except Interrupted:
+            return _shutting_down()
         except MismatchError as error:
             is_outage = failure and not (isinstance(failure, DataError) and shards)
             return failure if is_outage else MismatchError(str(error))
@@ -324,10 +367,10 @@ class Catalog(BaseCatalog):
             with self.changing():
                 earlier.outcome = outcome
                 self.retired.add(outcome, earlier.found)
-                for snapshot in self.retired.surplus(wanted.name):
+                for snapshot in self.retired.surplus(entry.name):
                     self.retired.drop(snapshot)
             return None
-        return UnavailableError("The server is shutting down.", "shutting_down")
+        return _shutting_down()
 
     def _indexed_shards(self, entry: Entry) -> list[Shard]:
         """A tree that has failed has those of its leaves."""
@@ -352,6 +395,10 @@ class Catalog(BaseCatalog):
             with self.changing():
                 entry.outcome = outcome
                 self.on_indexed(entry)
+
+
+def _shutting_down() -> UnavailableError:
+    return UnavailableError("The server is shutting down.", "shutting_down")
 
 
 def _may_be_unlisted(name: str, found: list[Found]) -> bool:

@@ -11,16 +11,21 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardserve_client.core.display import counted
+from shardserve_client.core.saved import NONE_FOUND
 from shardserve_client.errors import MismatchError, ShardserveError
 
 from .discovery import Found
-from .indexer import Shard
+from .indexer import Interrupted, Shard
 from .roster import Roster, Shortfall, guesses_allowed
 from .snapshot import fingerprint_of, marks_of
 
 _MAX_QUEUED = 16
 _MAX_REFUSALS = 256
 _START_AFRESH = "or open the dataset as it now is, and begin a new epoch without the state"
+_PIN_PARTITIONS = (
+    " A pin needs every partition, even those that a filter leaves out. For a job that outlives "
+    'the deletion of old ones, mix only those that it reads: see "A daily job" in the manual.'
+)
 
 logger = logging.getLogger("shardserve")
 
@@ -31,6 +36,8 @@ class Wanted(NamedTuple):
     name: str
     fingerprint: str
     roster: Roster | None
+    within: tuple[str, ...] = ()
+    """The datasets that may have its shards, if none has its name."""
 
 
 class Restorer:
@@ -87,24 +94,36 @@ class Restorer:
 
 
 def earlier_files(
-    wanted: Wanted, found: Found, shards: Sequence[Shard], trouble: ShardserveError | None
+    wanted: Wanted,
+    found: Found,
+    shards: Sequence[Shard],
+    trouble: ShardserveError | None,
+    cancelled: threading.Event,
 ) -> Found:
     """The dataset with only the files of the wanted snapshot. `trouble` is that of the whole."""
     filled = [shard for shard in shards if shard.summary.records]
     ages = sorted(range(len(filled)), key=lambda place: _age(filled[place]))
 
     def is_right(places: list[int]) -> bool:
+        if cancelled.is_set():
+            raise Interrupted
         return fingerprint_of(found, [filled[place] for place in places]) == wanted.fingerprint
 
+    marks = marks_of(filled, bool(found.leaves)) if wanted.roster else []
     places: list[int] | Shortfall | None
     if wanted.roster:
-        places = wanted.roster.find(marks_of(filled, bool(found.leaves)), ages, is_right)
+        places = wanted.roster.find(marks, ages, is_right)
     else:
         places = next(filter(is_right, _guesses(wanted.fingerprint, filled, ages)), None)
     if isinstance(places, list):
         return replace(found, shards=[filled[place].file for place in places], warnings=[])
     also = f" As it now is, it cannot be read: {trouble}" if trouble else ""
-    raise MismatchError(_explain(wanted, places) + also)
+    advice = ""
+    if places and wanted.roster and not wanted.roster.overlaps(marks):
+        advice = f" {NONE_FOUND}"
+    elif places and places.gone and found.leaves:
+        advice = _PIN_PARTITIONS
+    raise MismatchError(_explain(wanted, places) + advice + also)
 
 
 def _guesses(fingerprint: str, filled: Sequence[Shard], ages: list[int]) -> Iterator[list[int]]:
@@ -137,7 +156,8 @@ def _age(shard: Shard) -> tuple[bool, int]:
 
 
 def _explain(wanted: Wanted, shortfall: Shortfall | None) -> str:
-    start = f"{wanted.name!r} has other data than was pinned"
+    change = "is no longer a dataset's name" if wanted.within else "has other data than was pinned"
+    start = f"{wanted.name!r} {change}"
     if not wanted.roster or not shortfall:
         return (
             f"{start}, and the fingerprint {wanted.fingerprint} alone does not tell which shards "

@@ -118,6 +118,10 @@ class Roster:
                 is_whole = True
         return Shortfall(0 if is_whole else max(gone, unsolved), False)
 
+    def overlaps(self, marks: Sequence[str]) -> bool:
+        """Whether any of its anchors is among `marks`."""
+        return not set(self.tags).isdisjoint(map(_tag, marks))
+
     def _find_listed(
         self, places: dict[bytes, list[int]], is_right: IsRight
     ) -> list[int] | Shortfall:
