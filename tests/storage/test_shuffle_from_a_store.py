@@ -1,11 +1,13 @@
 """Global shuffles of more than the cache holds, straight from a real S3 server."""
 
+import gzip
 import io
 import random
 import runpy
 import sqlite3
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -22,12 +24,15 @@ from shardserve.execution.executor import executor
 from shardserve.pipeline import read_ahead
 from shardserve.storage.fetcher import Fetcher
 from shardserve.storage.object_store import StoredObject
+from shardserve.storage.threads import in_background
+from shardserve_client.http.channel import Channel
 from support import Server, framed, wait_until, write_file
 
 pytestmark = pytest.mark.slow
 
 delayed = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/delay_proxy.py"))["delayed"]
 
+TRANSFORMS = Path(__file__).parents[1] / "training/example_transforms.py"
 PHOTOS = 384
 PIXELS = {"id": ss.Fixed(), "image": ss.Image(32)}
 
@@ -117,7 +122,26 @@ def assert_same(batches, expected):
         assert all(one[name].tolist() == other[name].tolist() for name in other)
 
 
-def test_replicas_share_the_fetching(store, photos, tmp_path):
+@pytest.fixture
+def most_open(monkeypatch):
+    """For each replica's URL, the most requests for batches that were open at once."""
+    now, most, frames, lock = Counter(), Counter(), Channel.frames, threading.Lock()
+
+    def counting(self, plan):
+        with lock:
+            now[url := self.endpoint.url] += 1
+            most[url] = max(most[url], now[url])
+        try:
+            yield from frames(self, plan)
+        finally:
+            with lock:
+                now[url] -= 1
+
+    monkeypatch.setattr(Channel, "frames", counting)
+    return most
+
+
+def test_replicas_share_the_fetching(store, photos, tmp_path, most_open):
     with delayed(store.endpoint, 0.02) as proxy, ExitStack() as stack:
         servers = []
         for number, workers in enumerate((1, 1, 2)):
@@ -134,6 +158,18 @@ def test_replicas_share_the_fetching(store, photos, tmp_path):
             requests, size = proxy.take_traffic()
             assert 0.7 < size / photos.size / 2 <= 1.3
             assert requests / 2 <= 1.3 * PHOTOS
+            assert max(most_open.values()) == (1 if count == 1 else 3)
+
+        with ss.Client([server.url for server in servers]) as client:
+            both = client.dataset("photos"), photos.local
+            most_open.clear()
+            assert_same(*(ds.batches(4, ["id"], shuffle=False) for ds in both))
+            assert max(most_open.values()) == 1  # What comes from the cache has no such wait.
+
+            stream, expected = (ds.batches(4, ["id"], epochs=3) for ds in both)
+            assert_same(islice(stream, 40), islice(expected, 40))
+            servers[0].process.kill()
+            assert_same(stream, expected)
 
 
 def test_a_fixed_share_stays_and_the_rest_is_fetched_once(
@@ -308,3 +344,104 @@ def test_windows_and_chunks_fetch_only_their_ranges(store, remote, fetched, tmp_
         fetched.clear()
         assert_same(*(view.batches(8, [name], shuffle=shuffle) for view in views))
         assert 0 < sum(fetched) < most
+
+
+def test_packing_and_transforms(photos, remote, fetched, tmp_path, monkeypatch):
+    both = remote(photos, cache_size=photos.size * 3 // 4), photos.local
+    features = {"words": ss.Padded(), "id": None}
+    assert_same(*(ds.batches(2, features, pack=16, epochs=2) for ds in both))
+
+    opened = {"cache_dir": tmp_path / "other", "transforms": TRANSFORMS}
+    both = [shardserve.open(path, **opened) for path in (photos.url, photos.folder)]
+    forbid_misses(monkeypatch)
+    assert_same(*(ds.batches(16, PIXELS, apply=ss.Apply("noise")) for ds in both))
+
+
+class Tree:
+    """Twenty days, of which the last seven fit in half of the whole, in the store and locally."""
+
+    def __init__(self, store, root, name, record_bytes, count, compress=bytes):
+        self.url, self.folder, self.size = f"s3://data/{name}", root / name, 0
+        for day in range(20):
+            noise, first = random.Random(day), day * count
+            ids = range(first, first + count)
+            data = framed([{"id": id, "x": noise.randbytes(record_bytes)} for id in ids])
+            write_file(root / (key := f"{name}/day={day}/part.tfrecord"), compress(data))
+            store.bucket().put(key, compress(data))
+            self.size += len(data)
+        self.local = shardserve.open(self.folder, cache_dir=root / "cache")
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_some_days_of_a_tree_need_room_only_for_themselves(
+    store, remote, fetched, tmp_path, compress
+):
+    tree = Tree(store, tmp_path / "local", f"small_{compress.__name__}", 500, 200, compress)
+    both = remote(tree, cache_size=tree.size // 2), tree.local
+    with pytest.raises(ss.RequestError, match="in the cache"):
+        next(both[0].batches(64))
+
+    def views(ds):
+        yield (week := ds.where("day >= 13"))
+        yield ds.where("day > 2").where("day >= 13")
+        yield ds.where("day >= 13 and id > 2700")
+        yield week.split({"a": 0.9, "b": 0.1})["a"]
+        yield week.rename({"x": "y"})
+        yield ss.mix([(week, 1), (ds.where("day == 19"), 1)])
+        yield week.chunks("id", 1)
+
+    for pair in zip(*map(views, both), strict=True):
+        assert_same(*(view.batches(64, ["id"], epochs=2) for view in pair))
+    assert 0 < len(fetched) <= 2 * 7  # Whole objects, not a page for each record.
+    assert sum(fetched) < 0.4 * tree.size
+    assert_same(*(ds.where("day < 7").batches(64, ["day", "x"]) for ds in both))
+
+
+def test_days_that_do_not_fit_come_with_their_keys(store, remote, fetched, tmp_path, monkeypatch):
+    tree = Tree(store, tmp_path / "local", "large", 20_000, 12)
+    weeks = [ds.where("day >= 13") for ds in (remote(tree, cache_size=tree.size // 10), tree.local)]
+    forbid_misses(monkeypatch)
+    assert_same(*(week.batches(8, ["day"]) for week in weeks))
+    assert not fetched
+    assert_same(*(week.batches(8, ["x", "day", "id"]) for week in weeks))
+    assert 0.34 < sum(fetched) / tree.size < 0.4
+
+
+def test_an_outage_in_the_middle_of_an_epoch_is_waited_out(store, photos, tmp_path):
+    flags = ["--cache-dir", tmp_path, "--cache-size", photos.size // 4, "--stream-memory", "8MB"]
+    with Server(photos.url, *flags) as server, ss.Client(server.url, retry_seconds=120) as client:
+        both = client.dataset("photos"), photos.local
+        stream, expected = (ds.batches(8, ["id", "image"], epochs=5) for ds in both)
+        assert_same(islice(stream, 5), islice(expected, 5))
+        store.kill_gateway()
+        rest = in_background("test", lambda: list(stream))
+        try:
+            wait_until(lambda: 'code="store_unavailable"' in server.http.get("/metrics").text, 60)
+        finally:
+            store.start_gateway()
+        assert_same(rest.result(), expected)
+
+
+def test_new_data_keeps_a_state_and_an_overwritten_object_is_an_error(store, remote, tmp_path):
+    days = Tree(store, tmp_path / "local", "growing", 20_000, 12)
+    expected = list(days.local.batches(8, ["id", "x", "day"], epochs=40))
+    with remote(days).batches(8, ["id", "x", "day"], epochs=40) as stream:
+        assert_same(islice(stream, 5), expected[:5])
+        state = stream.state_dict()
+
+    def shard(letter):
+        return framed([{"id": 200 + id, "x": letter * 20_000} for id in range(12)])
+
+    store.bucket().put("growing/day=10/new.tfrecord", shard(b"n"))
+    pinned = shardserve.open(days.url, cache_dir=tmp_path / "empty", state=state)
+    stream = pinned.batches(8, ["id", "x", "day"], epochs=40)
+    stream.load_state_dict(state)
+    assert_same(islice(stream, 5), expected[5:10])
+
+    for day in (17, 18, 19):  # Of the same size and layout as before.
+        store.bucket().put(f"growing/day={day}/part.tfrecord", shard(b"o"))
+    given = []
+    with pytest.raises(ss.DataError, match=r"day=1[789]/part.tfrecord.* has changed") as caught:
+        given.extend(stream)
+    assert caught.value.code == "changed"
+    assert_same(given, expected[10 : 10 + len(given)])

@@ -40,6 +40,7 @@ class Channel:
     def __init__(self, endpoint: Endpoint, takes_pins: bool) -> None:
         self.endpoint = endpoint
         self.is_aborted = False
+        self.overlap = 1
         self._takes_pins = takes_pins
         self._tuner = Tuner(endpoint.compress)
         self._sockets: list[socket.socket] = []
@@ -95,7 +96,7 @@ class Channel:
 
         with contextlib.ExitStack() as stack:
             plan_id, body = send_pinned(self.endpoint, plan, self._takes_pins, post)
-            self._tuner.workers = body.workers
+            self._tuner.workers, self.overlap = body.workers, body.overlap
             receiver = _Receiver(body, self._sockets[-1] if self._sockets else None)
             while True:
                 frame = receiver.receive(began)

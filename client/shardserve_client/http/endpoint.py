@@ -43,6 +43,8 @@ class FrameBody(NamedTuple):
     readinto: Callable[[memoryview], int]
     is_compressed: bool
     workers: int
+    overlap: int
+    """How many short requests the server would have open at once, since each begins with a wait."""
 
 
 class Endpoint:
@@ -109,9 +111,9 @@ class Endpoint:
             if proxied := response.extensions.get("network_stream"):
                 connected(proxied.get_extra_info("socket"))
             is_compressed = response.headers["Content-Type"] == compressed.MEDIA_TYPE
-            workers = response.headers.get("Shardserve-Workers", "")
-            count = int(workers) if re.fullmatch("[0-9]{1,4}", workers) else 1
-            yield FrameBody(body_reader(response), is_compressed, count)
+            given = (response.headers.get(f"Shardserve-{n}", "") for n in ("Workers", "Overlap"))
+            workers, overlap = (int(n) if re.fullmatch("[0-9]{1,4}", n) else 1 for n in given)
+            yield FrameBody(body_reader(response), is_compressed, workers, overlap)
 
     def close(self) -> None:
         for key in [key for key in self._pools if key[0] == os.getpid()]:

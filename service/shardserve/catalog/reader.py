@@ -69,6 +69,15 @@ class Place(NamedTuple):
         return describe_place(self.shard.file.label, self.record, self.offset)
 
 
+class ShardSizes(NamedTuple):
+    """A number for each shard."""
+
+    records: NDArray[np.int64]
+    in_cache: NDArray[np.int64]
+    """The bytes that it takes once fetched; none for a local file."""
+    is_compressed: NDArray[np.bool_]
+
+
 class Reader:
     """A dataset's records, by number. Each is checked against the index as it is read.
 
@@ -99,6 +108,19 @@ class Reader:
     def size(self) -> int:
         """The bytes of all shards, once inflated."""
         return sum(shard.size for shard in self._shards)
+
+    @cached_property
+    def shard_sizes(self) -> ShardSizes:
+        data = [shard.data for shard in self._shards]
+        return ShardSizes(
+            np.diff(self._starts).astype(np.int64),
+            np.array([0 if one.file.local_path else one.size for one in data], np.int64),
+            np.array([one.compression != "none" for one in data], bool),
+        )
+
+    def expect_whole(self, shards: NDArray[np.bool_]) -> None:
+        """Note that a view reads only those shards, which fit in the cache."""
+        self.fetcher.expect_whole(self._shards[at].data for at in np.flatnonzero(shards).tolist())
 
     @cached_property
     def largest_record(self) -> int:

@@ -134,6 +134,11 @@ class Job:
         """Choose the rows, fetch and read their records, and decode them."""
         return self._build(self._choose_rows(step))
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether its records come straight from a store, so that a first step waits for that."""
+        return self._prefetcher.is_direct
+
     def read_ahead(self) -> ReadAhead | None:
         """What fetches for a stream of these steps, if its records come straight from a store."""
         if not self._prefetcher.is_direct:

@@ -31,6 +31,7 @@ from shardserve.storage.preload import EXTENT_BYTES, Preloader
 from shardserve.storage.threads import in_background
 from shardserve_client.errors import RequestError, ShardserveError
 
+from .footprint import Footprint
 from .shuffle import WINDOW_BLOCKS, Shuffle, window_span
 from .views.mix import Epochs
 from .views.selection import Numbers
@@ -205,22 +206,20 @@ class _StoreWindows(Prefetcher):
         super().__init__(view, shuffle)
         self._stored = {s.reader.fetcher: s for s in view.table.snapshots if s.reader.fetcher.size}
         self._first = next(iter(self._stored))
-        size = sum(fetcher.size for fetcher in self._stored)
-        self._room = self._first.cache.room(size)
-        self._record = sum(s.reader.size for s in self._stored.values()) / sum(
-            s.records for s in self._stored.values()
-        )
+        footprint = Footprint(view)
+        self._room, self._record = self._first.cache.room(footprint.size), footprint.record
         self._begun: dict[tuple[int, int], Future[int]] = {}
-        if size > self._room:
-            self._span, self._fetches_next = self._plan(size)
+        if footprint.size <= self._room:
+            footprint.expect_whole()
+        else:
+            self._span, self._fetches_next = self._plan(footprint)
             if self._span and shuffle.kind is True and not reads_twice:
                 self._span, self.is_direct = 0, True
 
-    def _plan(self, size: int) -> tuple[int, bool]:
+    def _plan(self, footprint: Footprint) -> tuple[int, bool]:
         """The positions in a window, and whether there is room to fetch the next one ahead."""
         shuffle, count, record = self._shuffle, self._view.count, self._record
-        inflated = [size for fetcher in self._stored for size in fetcher.inflated_sizes]
-        whole, largest = sum(inflated), max(inflated, default=0)
+        size, whole, largest = footprint.size, footprint.inflated, footprint.largest_inflated
         fits, room = self._can_have(whole if shuffle.kind else largest), self._room
         if not fits:
             alternative = "store the shards uncompressed" if largest > room else "use shuffle=False"

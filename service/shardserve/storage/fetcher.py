@@ -76,8 +76,7 @@ class Fetcher:
         self._objects = {data.path: data for data in shards if not data.file.local_path}
         self.size = sum(data.size for data in self._objects.values())
         """The room that they take in the block cache, once all is fetched."""
-        self.inflated_sizes = [d.size for d in self._objects.values() if d.compression != "none"]
-        """The same for each compressed object, which can only be fetched whole."""
+        self._whole: frozenset[ShardData] = frozenset()
         self._plain = {d.name: d for d in self._objects.values() if d.compression == "none"}
         self._full_until = 0.0
         with cache.writing():
@@ -88,6 +87,12 @@ class Fetcher:
         """What each of a scan's threads may read without evicting what the others wait for."""
         return self.cache.room() // 8 if self.size else sys.maxsize
 
+    def expect_whole(self, shards: Iterable[ShardData]) -> None:
+        """Fetch for those as if all could stay; for earlier ones too, while they fit together."""
+        if not (new := frozenset(shards)) <= self._whole:
+            both = new | self._whole
+            self._whole = both if sum(data.size for data in both) <= self.cache.room() else new
+
     def fetch(self, spans: Iterable[Spans]) -> bool:
         """Fetch for a reader that is waiting, and say whether anything was missing.
 
@@ -95,8 +100,11 @@ class Fetcher:
         """
         if not self.size:
             return False
-        unit = MAX_RANGE_BYTES if self.size <= self.cache.room() else PAGE_BYTES
-        return self._fetch(self._ranges(spans, unit, 0), "fetch")
+        all_fit, wanted = self.size <= self.cache.room(), {}
+        for own in spans:
+            unit = MAX_RANGE_BYTES if all_fit or own[0] in self._whole else PAGE_BYTES
+            wanted |= self._ranges([own], unit, 0)
+        return self._fetch(wanted, "fetch")
 
     def fetch_ahead(self, spans: Sequence[Spans], is_awaited: bool) -> None:
         """Fetch records that will all be read soon. Small gaps are bridged, to save requests."""

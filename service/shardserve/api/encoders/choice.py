@@ -17,6 +17,8 @@ JSON_LINES = ("application/x-ndjson", "application/jsonl", "application/jsonline
 
 _FRAMES = (wire.MEDIA_TYPE, "application/octet-stream", "application/*", "*/*")
 _QUALITY = re.compile(r";\s*q=([01](?:\.\d*)?)")
+_STORE_OVERLAP = 3
+"""Short requests to have open at once: two may wait for the store while one is built and sent."""
 
 
 class NotAcceptableError(RequestError):
@@ -32,6 +34,8 @@ def choose_encoder(accept: str | None, job: Job, plan_id: str) -> Encoder:
         if media_type in (*_FRAMES, compressed.MEDIA_TYPE):
             frames = FrameEncoder(job, plan_id)
             frames.headers["shardserve-workers"] = str(executor.settings.workers)
+            if job.is_direct:
+                frames.headers["shardserve-overlap"] = str(_STORE_OVERLAP)
             return frames if media_type in _FRAMES else ZstandardEncoder(frames)
         if media_type in JSON_LINES:
             return JsonLinesEncoder(job, media_type)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardserve.execution.executor import executor
 from shardserve.storage.download import RangeRequest
@@ -13,7 +14,7 @@ from shardserve_client.core.reshaping import merge_presets, merge_schemas
 from shardserve_client.core.rows import rows_of
 
 from .ops import key_of
-from .selection import Numbers, groups
+from .selection import Everything, Numbers, Selection, groups
 from .tables import Classes, Origins, Read, Table
 
 _LONG_ROW = 128
@@ -58,6 +59,11 @@ class JoinedTable(Table):
         if not rows_of(self.schema):
             return count
         return sum(table.records_behind(count) for table in self._tables)
+
+    def shards_behind(self, rows: Selection) -> NDArray[np.bool_]:
+        if not rows_of(self.schema):
+            return super().shards_behind(rows)
+        return np.concatenate([t.shards_behind(Everything(t.records)) for t in self._tables])
 
     def origins(self, rows: Numbers) -> Origins:
         if not rows_of(self.schema):

@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardserve.execution.executor import executor
 from shardserve_client.errors import RequestError
@@ -41,6 +42,9 @@ class Epochs(Protocol):
     def count(self) -> int: ...
 
     def records(self, positions: Numbers, epoch: int, shuffle: Shuffle) -> Numbers: ...
+
+    def shards(self) -> NDArray[np.bool_]:
+        """For each shard of each of the table's snapshots, whether the view may read it."""
 
 
 class _Phase:
@@ -100,6 +104,9 @@ class Mixture:
                 records[rows] = self._window(int(windows[rows[0]]), epoch, shuffle)[slots[rows]]
         return records
 
+    def shards(self) -> NDArray[np.bool_]:
+        return np.concatenate([source.shards() for source in self._sources])
+
     def _bounds(self, slot: int) -> tuple[int, int]:
         """The slots at which that one's window begins and ends."""
         position = slot % self.count
@@ -146,6 +153,9 @@ class FirstEpoch(Selection):
 
     def records(self, positions: Numbers) -> Numbers:
         return self._mixture.records(positions, 0, Shuffle(False))
+
+    def touches(self, edges: Numbers) -> NDArray[np.bool_]:
+        return self._mixture.shards()  # Whatever is made of a mix has its shards, so its edges.
 
 
 def _read_on(source: Epochs, start: int, stop: int, shuffle: Shuffle) -> Numbers:

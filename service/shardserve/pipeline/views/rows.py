@@ -6,6 +6,7 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
@@ -182,6 +183,9 @@ class RowTable(Table):
 
     def records_behind(self, count: int) -> int:
         return self._selection.count
+
+    def shards_behind(self, rows: Selection) -> NDArray[np.bool_]:
+        return self._table.shards_behind(self._selection)
 
     def _as_stored(self, layout: Layout) -> Layout:
         if layout.key not in self._raw:

@@ -33,6 +33,7 @@ class Selection:
     count: int
     may_repeat = False
     """Whether a stored record can be at several positions."""
+    _parent: "Selection | None" = None
 
     @property
     def nbytes(self) -> int:
@@ -41,6 +42,16 @@ class Selection:
     def records(self, positions: Numbers) -> Numbers:
         """The record numbers at those positions, each of which must be below `count`."""
         raise NotImplementedError
+
+    def below(self, records: Numbers) -> Numbers | None:
+        """How many of its records are below each of those, if it is in stored order."""
+        return None
+
+    def touches(self, edges: Numbers) -> NDArray[np.bool_]:
+        """For each range between the edges, whether it may have a record there."""
+        if (below := self.below(edges)) is not None:
+            return np.diff(below) > 0
+        return np.diff(edges) > 0 if self._parent is None else self._parent.touches(edges)
 
     def listed(self, positions: Numbers) -> "Listed":
         """The records at those positions, written over them. Negative ones count from the end."""
@@ -60,9 +71,14 @@ class Everything(Selection):
     def records(self, positions: Numbers) -> Numbers:
         return positions
 
+    def below(self, records: Numbers) -> Numbers:
+        return np.minimum(records, self.count)
+
 
 class Sliced(Selection):
     """A slice of another selection."""
+
+    _parent: Selection
 
     def __init__(self, parent: Selection, part: slice) -> None:
         self._parent, self.may_repeat = parent, parent.may_repeat
@@ -72,9 +88,16 @@ class Sliced(Selection):
     def records(self, positions: Numbers) -> Numbers:
         return self._parent.records(self._range.start + positions * self._range.step)
 
+    def below(self, records: Numbers) -> Numbers | None:
+        if self._range.step < 0 or (below := self._parent.below(records)) is None:
+            return None
+        return np.clip(-((self._range.start - below) // self._range.step), 0, self.count)
+
 
 class Scrambled(Selection):
     """A permutation of another selection."""
+
+    _parent: Selection
 
     def __init__(self, parent: Selection, seed: int, purpose: str) -> None:
         self._parent, self._seed, self._purpose = parent, seed, purpose
@@ -100,9 +123,12 @@ class Listed(Selection):
     def records(self, positions: Numbers) -> Numbers:
         return self._records[positions]
 
+    def touches(self, edges: Numbers) -> NDArray[np.bool_]:
+        return np.bincount(np.searchsorted(edges, self._records, "right"), None, len(edges))[1:] > 0
+
 
 class Spans(Selection):
-    """Ranges of records, end to end."""
+    """Ascending ranges of records, end to end."""
 
     def __init__(self, firsts: Numbers, lengths: Numbers) -> None:
         self._starts = offsets_of(lengths)
@@ -116,9 +142,17 @@ class Spans(Selection):
     def records(self, positions: Numbers) -> Numbers:
         return positions + self._shifts[np.searchsorted(self._starts, positions, "right") - 1]
 
+    def below(self, records: Numbers) -> Numbers:
+        if not self.count:
+            return np.zeros_like(records)
+        which = np.searchsorted(self._starts[:-1] + self._shifts, records, "right").clip(1) - 1
+        return np.clip(records - self._shifts[which], self._starts[which], self._starts[which + 1])
+
 
 class Filtered(Selection):
     """The parent's positions where the masks, end to end, are true; kept as a bit for each."""
+
+    _parent: Selection
 
     def __init__(self, parent: Selection, masks: Iterable[NDArray[np.bool_]]) -> None:
         packed, rest = [], np.empty(0, bool)
@@ -147,6 +181,18 @@ class Filtered(Selection):
             shift += is_above * np.uint8(width)
         byte = (words >> shift).astype(np.uint8)
         return self._parent.records(which * 64 + shift + _SET_BITS[byte, rank])
+
+    def below(self, records: Numbers) -> Numbers | None:
+        if not self.count:
+            return np.zeros_like(records)
+        if (below := self._parent.below(records)) is None:
+            return None
+        which, bits = np.divmod(below, 64)
+        masks = (np.uint64(1) << bits.astype(np.uint64)) - np.uint64(1)
+        found: Numbers = self._before[which] + count_bits(
+            self._words.take(which, mode="clip") & masks
+        )
+        return found
 
 
 def groups(starts: Numbers, numbers: Numbers) -> Iterator[tuple[int, Numbers]]:

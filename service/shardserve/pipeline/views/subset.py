@@ -6,6 +6,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardserve.execution.executor import executor
 from shardserve.execution.memo import Memo
@@ -56,6 +57,9 @@ class Subset:
 
     def records(self, positions: Numbers, epoch: int, shuffle: Shuffle) -> Numbers:
         return self.selection.records(shuffle.apply(positions, self.count, epoch))
+
+    def shards(self) -> NDArray[np.bool_]:
+        return self.table.shards_behind(self.selection)
 
     def listed(self) -> "Subset":
         """The same records, looked up once and for all."""

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.storage.download import RangeRequest
-from shardserve_client.core.columns import Column, Layout
+from shardserve_client.core.columns import Column, Layout, offsets_of
 from shardserve_client.core.reshaping import rename_features
 from shardserve_client.core.schema import Feature, Schema
 from shardserve_client.errors import MismatchError, RequestError, unknown_name
@@ -18,7 +19,7 @@ from shardserve_client.specs import Spec
 
 from .feature_column import is_single
 from .ops import Pin, Unit, key_of
-from .selection import Numbers
+from .selection import Numbers, Selection
 
 Read = Callable[[Numbers], list[Column]]
 Classes = Mapping[str, Mapping[str, int]]
@@ -61,6 +62,11 @@ class Table:
     def records_behind(self, count: int) -> int:
         """The most stored records that so many rows may be read from, over the epochs."""
         return count
+
+    def shards_behind(self, rows: Selection) -> NDArray[np.bool_]:
+        """For each shard of each snapshot, whether those rows may be read from it."""
+        counts = [snapshot.reader.shard_sizes.records for snapshot in self.snapshots]
+        return rows.touches(offsets_of(np.concatenate(counts)))
 
     def origins(self, rows: Numbers) -> Origins:
         return Origins(rows, np.searchsorted(self.starts, rows, "right") - 1)
@@ -149,6 +155,9 @@ class RenamedTable(Table):
 
     def records_behind(self, count: int) -> int:
         return self._table.records_behind(count)
+
+    def shards_behind(self, rows: Selection) -> NDArray[np.bool_]:
+        return self._table.shards_behind(rows)
 
     def _as_stored(self, layout: Layout) -> Layout:
         if layout.key is None:
