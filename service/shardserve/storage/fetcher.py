@@ -100,7 +100,8 @@ class Fetcher:
         """
         if not self.size:
             return False
-        all_fit, wanted = self.size <= self.cache.room(), {}
+        all_fit = self.size <= self.cache.room()
+        wanted: dict[Path, list[Range]] = {}
         for own in spans:
             unit = MAX_RANGE_BYTES if all_fit or own[0] in self._whole else PAGE_BYTES
             wanted |= self._ranges([own], unit, 0)

@@ -146,7 +146,8 @@ class Spans(Selection):
         if not self.count:
             return np.zeros_like(records)
         which = np.searchsorted(self._starts[:-1] + self._shifts, records, "right").clip(1) - 1
-        return np.clip(records - self._shifts[which], self._starts[which], self._starts[which + 1])
+        positions: Numbers = records - self._shifts[which]
+        return positions.clip(self._starts[which], self._starts[which + 1])
 
 
 class Filtered(Selection):
