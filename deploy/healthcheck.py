@@ -1,4 +1,4 @@
-"""The image's health check: fails unless the server in this container answers /healthz."""
+"""The image's health check: fails unless the server in this container passes /healthz."""
 
 import os
 import ssl
@@ -17,5 +17,5 @@ try:
     connection.request("GET", "/healthz")
     status = connection.getresponse().status
 except (OSError, HTTPException) as error:
-    sys.exit(f"No answer on port {port}: {error}")
-sys.exit(0 if status == 200 else f"/healthz answered {status}.")
+    sys.exit(f"No response on port {port}: {error}")
+sys.exit(0 if status == 200 else f"/healthz responded with {status}.")

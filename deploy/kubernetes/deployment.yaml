@@ -35,7 +35,7 @@ spec:
                 secretKeyRef: { name: shardserve, key: token }
           ports:
             - { name: http, containerPort: 8000 }
-          startupProbe: # Listing a large folder comes before the first answer.
+          startupProbe: # Listing a large folder comes before the first response.
             httpGet: { path: /healthz, port: http }
             periodSeconds: 2
             failureThreshold: 300

@@ -1,7 +1,8 @@
 """The manual's snippets run as they are written, and its links lead somewhere.
 
 A page's snippets share their names. What they leave to the reader is in `given`.
-tests/convert/test_from_tensorflow.py runs that page. Those on deployment and storage are not run.
+tests/convert/test_from_tensorflow.py runs that page, and test_guides.py the guides. Those on
+deployment and storage are not run.
 """
 
 import ast
@@ -22,7 +23,7 @@ import shardserve_client as ss
 from shardserve.settings import load_settings
 from support import ROOT, Server, framed, numbered, run_here, write_file
 
-PAGES = [ROOT / "README.md", ROOT / "client" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "client" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ADDRESS = re.compile(r"http://(127\.0\.0\.1|[abc]):8000")
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.S)
 TOKENIZE = """

@@ -1,10 +1,9 @@
-"""The examples whose data pipelines run on the server, and the manual's recipe for click models."""
+"""The examples whose data pipelines run on the server."""
 
 import io
 import json
 import re
 import runpy
-import zlib
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ from support import ROOT, Server, write_shard
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
-RECIPE = (ROOT / "docs" / "transforms.md").read_text().partition("## Hashed and vocabulary")[2]
-CLICKS_FILE, CLICKS_USE = re.findall(r"```python\n(.*?)```", RECIPE, re.S)[:2]
 # Each robot's camera, its episodes' usual length, and the centre of its actions.
 ROBOTS = {"kitchen": ("image", 6, 0.2), "workshop": ("rgb", 18, 0.8)}
 SCALES = np.array([0.01, 1, 30])
@@ -72,15 +69,8 @@ def url(tmp_path_factory):
         write_text(folder / name, rng, first, length)
     for name, robot in ROBOTS.items():
         write_episodes(folder / name, rng, *robot)
-    clicks = [
-        {"site": b"news", "ad": b"shoes", "device": b"tablet", "clicked": 1},
-        {"site": b"news", "ad": b"tea", "device": b"watch", "clicked": 0},
-        {"ad": b"tea", "clicked": 0},
-    ]
-    write_shard(folder / "clicks" / "clicks.tfrecord", clicks)
     datasets = [f"{path.name}={path}" for path in folder.iterdir()]
-    (recipe := folder / "clicks.py").write_text(CLICKS_FILE)
-    transforms = ["--transforms", EXAMPLES / "image_transforms.py", "--transforms", recipe]
+    transforms = ["--transforms", EXAMPLES / "image_transforms.py"]
     with Server(*datasets, *transforms, "--threads", 1) as server:
         yield server.url
 
@@ -134,18 +124,3 @@ def test_the_policy_learns_actions_that_are_normalised_for_the_mix(run):
     np.testing.assert_allclose(mean, 0.7 * 0.2 + 0.3 * 0.8, atol=0.05)
     np.testing.assert_allclose(std, np.sqrt(0.7 * 0.3 * 0.6**2 + 0.4**2 / 12), atol=0.04)
     assert max(kitchen, workshop) < 0.08  # Knowing only the robot would give 0.15.
-
-
-def test_the_recipe_for_click_models(url):
-    names = {"ss": ss, "ds": ss.Client(url).dataset("clicks")}
-    exec(CLICKS_USE, names)
-    (batch,) = names["stream"]
-    assert all(column.dtype == np.int64 for column in batch.values())
-    assert {name: batch[name][np.argsort(batch.indices)].tolist() for name in batch} == {
-        "site": [zlib.crc32(site) % 2**20 for site in (b"news", b"news", b"")],
-        "site_and_ad": [
-            zlib.crc32(two) % 2**20 for two in (b"news\0shoes", b"news\0tea", b"\0tea")
-        ],
-        "device": [2, 0, 0],
-        "clicked": [1, 0, 0],
-    }

@@ -24,7 +24,7 @@ _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
 _BUSY = (408, 429, 502, 503, 504)
 _ORIGIN_DOWN = range(520, 530)
-"""What a CDN, such as Cloudflare, responds when it cannot get an answer from the server."""
+"""What a CDN, such as Cloudflare, responds when it cannot get a response from the server."""
 _UNVERIFIED_TRIES = 3
 _ACCEPT_COMPRESSED = f"{compressed.MEDIA_TYPE}, {wire.MEDIA_TYPE};q=0.5"
 # Behind a proxy each stream takes a connection. The server closes an idle one after 5 seconds.
@@ -195,7 +195,7 @@ class Endpoint:
                 "that address."
             )
         elif _is_transient(response):
-            what = f"{kind}, as a gateway does when it gets no answer from the server."
+            what = f"{kind}, as a gateway does when it gets no response from the server."
         else:
             what = f"{kind}, which is not how Shardserve responds. Is the URL right?"
         message = f"{self.url} responded {response.status_code} with {what}"

@@ -55,7 +55,7 @@ class RemoteSource:
         self._takes_pins = schema.get("takes_pins", False)
         preset = {name: spec_from_json(spec) for name, spec in schema["preset"].items()}
         found = schema["fingerprint"]
-        # What a roster picks out may be sound, though the whole has damage and its fingerprint.
+        # What a roster picks out may be valid, though the whole has damage and its fingerprint.
         is_whole = dataset.get("fingerprint") == found and not pinned.roster
         refusal = dataset.get("error") if is_whole else None
         roster = pinned.roster or schema.get("roster")

@@ -18,7 +18,7 @@ async def health() -> dict[str, str]:
 
 @router.get("/readyz")
 async def readiness(request: Request, catalog: TheCatalog, strict: bool = False) -> dict[str, str]:
-    """Answers 200 once every dataset has been indexed, or has failed to be.
+    """Responds with 200 once every dataset has been indexed, or has failed to be.
 
     With `strict`, only once every one is ready; and from then on, while any is.
     """
