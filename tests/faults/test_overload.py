@@ -114,6 +114,23 @@ def test_polled_work_goes_on_while_somebody_asks(server):
     wait_until(lambda: is_idle(server), 30)
 
 
+def test_polled_work_outlasts_the_upload_of_each_request(server):
+    """Were it cancelled between them, each would begin it again, and none would get the count."""
+    body = json.dumps(packed(0, epochs=3000, batch_size=4)).encode()
+
+    def slowly():
+        yield body[:1]
+        time.sleep(6)
+        yield body[1:]
+
+    def ask(content):
+        headers = {"Prefer": "wait=0.01", "Content-Type": "application/json"}
+        return server.http.post("/v1/count/steps", content=content, headers=headers).json()
+
+    assert ask(slowly())["code"] == "computing"
+    assert wait_until(lambda: ask(slowly()).get("count"), 30) == 3000
+
+
 def test_many_filters_share_a_few_threads(server):
     process = psutil.Process(server.process.pid)
     with contextlib.ExitStack() as stack:

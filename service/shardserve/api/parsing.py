@@ -7,6 +7,8 @@ arrays, which requests share, and the size of what remains is checked before it 
 import hashlib
 import json
 import re
+import time
+import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
@@ -43,7 +45,11 @@ _arrays: Memo[Numbers] = Memo(64 << 20)
 _in_use: Counter[tuple[str, int]] = Counter()
 """The digest and size of each parsed text that open requests hold, and how many hold it."""
 
-_Parsed = tuple[BaseModel, set[tuple[str, int]]]
+_Held = set[tuple[str, int]]
+_Parsed = tuple[BaseModel, _Held]
+
+_alive: dict[tuple[type, bytes], tuple[weakref.ref[BaseModel], _Held]] = {}
+"""Large bodies that some work still uses, so that a request which polls it is not parsed again."""
 
 
 class _ParsedRequest(Request):
@@ -69,6 +75,7 @@ class BodyRoute(APIRoute):
         model: Any = self.body_field.field_info.annotation
 
         async def parse_and_respond(request: Request) -> Response:
+            request.state.began = time.monotonic()
             cache, digest = request.state.catalog.cache, hashlib.sha256()
             with SpooledTemporaryFile(_CHUNK_BYTES, dir=cache.folder) as file:
                 async for chunk in request.stream():
@@ -76,7 +83,8 @@ class BodyRoute(APIRoute):
                     with cache.writing():
                         file.write(chunk)
                 work = partial(_parse, file, size := file.tell(), model)
-                outcome = await tasks.run(request, work) if size > _INLINE_BYTES else work()
+                key = model, digest.digest()
+                outcome = await _parse_once(request, key, work) if size > _INLINE_BYTES else work()
             if isinstance(outcome, str):
                 raise RequestError(outcome)
             parsed = _ParsedRequest(request.scope, request.receive)
@@ -86,9 +94,20 @@ class BodyRoute(APIRoute):
         return parse_and_respond
 
 
+async def _parse_once(
+    request: Request, key: tuple[type, bytes], parse: Callable[[], _Parsed | str]
+) -> _Parsed | str:
+    if (found := _alive.get(key)) and (model := found[0]()) is not None:
+        return model, found[1]
+    outcome = await tasks.run(request, parse)
+    if not isinstance(outcome, str):
+        _alive[key] = weakref.ref(outcome[0], lambda _: _alive.pop(key, None)), outcome[1]
+    return outcome
+
+
 async def _hold_memory(request: Request) -> AsyncIterator[None]:
     """Count a large body's memory until the response ends, or have the client ask again later."""
-    held: set[tuple[str, int]] = getattr(request.state, "held", set())
+    held: _Held = getattr(request.state, "held", set())
     if sum(size for _, size in held) < _UNCOUNTED_BYTES:
         held = set()
     limit = executor.settings.batch_memory

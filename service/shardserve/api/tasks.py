@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -33,7 +33,7 @@ class _Polled:
     """A task that outlives the requests that ask for it, by a grace period."""
 
     task: Task[Any]
-    began: float = field(default_factory=time.monotonic)
+    began: float
     deadline: float = 0
     requests: int = 0
 
@@ -58,14 +58,16 @@ async def run(
 
     After `wait` seconds this raises Computing, and the work goes on while requests with the same
     `key` keep coming; by default, the very same request. Between two of them it allows `grace`
-    seconds, or twice the time that it has run, up to a minute.
+    seconds, or twice the time since the first began to arrive, up to a minute.
     """
     if wait is None:
         key = object()
     elif key is None:
         asked = request.state.grant.token_digest, request.url.path, request.url.query
         key = request.app, *asked, hashlib.sha256(await request.body()).digest()
-    polled = _polled[key] = _polled.get(key) or _Polled(executor.submit(work))
+    # The next request's body will take as long to arrive as this one's did.
+    began = getattr(request.state, "began", time.monotonic())
+    polled = _polled[key] = _polled.get(key) or _Polled(executor.submit(work), began)
     polled.requests += 1
     listening = asyncio.ensure_future(until_disconnected(request.receive))
     try:
