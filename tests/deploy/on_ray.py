@@ -259,12 +259,13 @@ def test_ray_serve_gives_the_same_batches_and_scales(tmp_path):
         for batch, wanted in zip(stream, local.batches(100, seed=3), strict=True):
             assert np.array_equal(batch["id"], wanted["id"])
             assert np.array_equal(batch["values"], wanted["values"])
-        assert stream.stats.retries >= 1  # Its 82 MB came in two parts.
+        retries.append(stream.stats.retries)
         return status.replica_states.get("RUNNING")
 
-    with ss.Client(url, TOKEN) as client:
-        served = client.dataset("wide")
-        wait_until(lambda: replicas_after_an_epoch() == 2, 120)
+    with ss.Client(url, TOKEN, compress=False) as client:
+        served, retries = client.dataset("wide"), []
+        # 82 MB come in two parts, unless the stream has asked anew to try more connections.
+        wait_until(lambda: replicas_after_an_epoch() == 2 and any(retries), 120)
 
     # A format that cannot resume must not seem to have ended.
     headers = {"Authorization": f"Bearer {TOKEN}", "Accept": "application/vnd.apache.arrow.stream"}

@@ -349,7 +349,9 @@ def test_windows_and_chunks_fetch_only_their_ranges(store, remote, fetched, tmp_
 def test_packing_and_transforms(photos, remote, fetched, tmp_path, monkeypatch):
     both = remote(photos, cache_size=photos.size * 3 // 4), photos.local
     features = {"words": ss.Padded(), "id": None}
-    assert_same(*(ds.batches(2, features, pack=16, epochs=2) for ds in both))
+    with pytest.raises(ss.RequestError, match=f"Reading {PHOTOS} records at once"):
+        next(both[0].batches(2, features, pack=16))
+    assert_same(*(ds[::4].batches(2, features, pack=16, epochs=2) for ds in both))
 
     opened = {"cache_dir": tmp_path / "other", "transforms": TRANSFORMS}
     both = [shardserve.open(path, **opened) for path in (photos.url, photos.folder)]

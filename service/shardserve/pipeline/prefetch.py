@@ -278,7 +278,8 @@ class _StoreWindows(Prefetcher):
         # A batch, or a window of bucketing or packing, is read all at once.
         if not self._can_have(needed := (greatest - least + 1) * self._record):
             what = f"Reading {greatest - least + 1:,} records at once from"
-            raise self._refusal(what, needed, "Lower the batch size, or raise --cache-size.")
+            advice = "Raise --cache-size or, unless you are packing, lower the batch size."
+            raise self._refusal(what, needed, advice)
         last = greatest // self._span
         for number in range(least // self._span, last + 1):
             with contextlib.suppress(ShardserveError):  # The fault may be older than this call.

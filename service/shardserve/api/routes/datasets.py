@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shardserve.catalog.catalog import Entry, Status
 from shardserve.catalog.files import Skipped
-from shardserve.catalog.roster import MAX_LENGTH
 from shardserve.catalog.snapshot import Snapshot
 from shardserve.formats.compression import Compression
 from shardserve_client.core.schema import Feature, RecordKind
@@ -197,9 +196,7 @@ async def _pinned(
     catalog: TheCatalog,
     name: str,
     fingerprint: Annotated[str | None, Query(description="Refuse any other snapshot.")] = None,
-    roster: Annotated[
-        str | None, Query(max_length=MAX_LENGTH, description="That snapshot's, to restore it.")
-    ] = None,
+    roster: Annotated[str | None, Query(description="That snapshot's, to restore it.")] = None,
 ) -> Snapshot:
     return await catalog.pinned(name, fingerprint, roster)
 
