@@ -1,7 +1,7 @@
 """Refining a dataset's schema and default specs by the sidecars beside its shards."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,9 +62,27 @@ def _agreed_hints(shards: Sequence[Path], schema: Schema) -> Hints:
         found = [_read(shard, schema) for shard in by_sidecar.values()]
     except SidecarError as error:
         return Hints(warnings=[f"{error} The stored values are served as they are."])
-    if any((h.specs, h.class_names) != (found[0].specs, found[0].class_names) for h in found):
-        return Hints(warnings=["The folders' sidecars disagree, so stored values are served."])
+    if names := _disputed(found):
+        shown = ", ".join(map(repr, names[:5])) + (" and others" if len(names) > 5 else "")
+        warning = (
+            f"The folders' sidecars disagree about {shown}, so every feature comes as it is "
+            "stored, such as text as bytes. Give specs to read them otherwise."
+        )
+        return Hints(warnings=[warning])
     return found[0]
+
+
+def _disputed(found: Sequence[Hints]) -> list[str]:
+    """The features whose spec or class names are not the same in all."""
+    first, names = found[0], set[str]()
+    for hints in found[1:]:
+        names |= _differing(first.specs, hints.specs)
+        names |= _differing(first.class_names, hints.class_names)
+    return sorted(names)
+
+
+def _differing(a: Mapping[str, object], b: Mapping[str, object]) -> set[str]:
+    return {name for name in {*a, *b} if a.get(name) != b.get(name)}
 
 
 def _read(shard: Path, schema: Schema) -> Hints:
