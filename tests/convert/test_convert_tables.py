@@ -1,5 +1,6 @@
 """CSV, JSON and text, as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -10,6 +11,7 @@ import pytest
 from convert_support import fail, succeed, tf_examples
 
 import shardserve
+from shardserve.formats.compression import zstd
 
 ROWS = [
     ["id", "name", "zip", "price", "big"],
@@ -203,6 +205,34 @@ def test_files_follow_one_another_and_must_agree(tf, tmp_path):
     assert tf_examples(tf, tmp_path / "out") == [{"a": [1], "b": [b"y"]}, {"a": [2.5], "b": [b"z"]}]
     (folder / "11.csv").write_text("a,c\n1,y\n")
     assert "different columns" in fail("convert", "csv", folder, "--out", tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [(".gz", gzip), (".zst", zstd), (".ZSTD", zstd), (".bz2", bz2)]
+)
+def test_compressed_sources(tmp_path, suffix, codec):
+    texts = [np.random.default_rng(n).bytes(3000).hex() for n in range(4)]
+    data = b"".join(codec.compress(json.dumps({"text": t}).encode() + b"\n") for t in texts)
+    (folder := tmp_path / "in").mkdir()
+    (file := folder / f"web.jsonl{suffix}").write_bytes(data)
+    for source in (folder, file):
+        assert next(shardserve.open(source).batches(9, shuffle=False))["text"].tolist() == texts
+    assert "web: 4 records" in succeed("schema", file)
+
+    command = ("convert", "jsonl", folder, "--out", tmp_path / "out")
+    for damaged in (data[:-20], b"not compressed at all"):
+        file.write_bytes(damaged)
+        assert f"Cannot read {file}" in fail(*command)
+    file.unlink()
+    (folder / "web.jsonl").write_bytes(data)
+    assert "web.jsonl is compressed with" in fail(*command)
+
+
+def test_days_whose_sidecars_disagree_name_the_columns(tmp_path):
+    for day, table in enumerate(["site,price\nx,1\n", "site,price,ad\nx,,y\nz,2,y\n"]):
+        (tmp_path / "day.csv").write_text(table)
+        succeed("convert", "csv", tmp_path / "day.csv", "--out", tmp_path / "days" / f"day={day}")
+    assert "sidecars disagree about 'ad', 'price', so" in succeed("schema", tmp_path / "days")
 
 
 OBJECTS = [

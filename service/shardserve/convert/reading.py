@@ -1,9 +1,11 @@
 """What the readers of all kinds share: opening files, batching rows, and reporting faults."""
 
+import bz2
 import contextlib
 import gzip
 import importlib
 import io
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +18,18 @@ from shardserve_client.errors import DataError, RequestError
 
 from .encoder import Encoder
 
-_READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".zst": zstd.open,
+    ".zstd": zstd.open,
+    ".bz2": bz2.open,
+}
+_READ_ERRORS = (OSError, EOFError, zlib.error, zstd.ZstdError, zipfile.BadZipFile)
 _SHOWN_FAULTS = 10
 _CHUNK_BYTES = 1 << 20
 _CHUNK_ROWS = 4096
@@ -79,12 +92,11 @@ class Reading:
 
     @contextlib.contextmanager
     def open(self, path: Path, counts: bool = True) -> Iterator[BinaryIO]:
-        """Inflated if its name ends in .gz. With `counts`, what is read is progress."""
+        """Decompressed as its suffix says. With `counts`, what is read is progress."""
         with readable(path), _CountedFile(path, self.report if counts else Report()) as raw:
             file = io.BufferedReader(raw, 1 << 16)
-            yield cast(
-                BinaryIO, gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
-            )
+            decompress = _DECOMPRESSORS.get(path.suffix.lower())
+            yield cast(BinaryIO, decompress(file) if decompress else file)
 
     def each(
         self, work: Callable[[Item], Iterator[Result]], items: Sequence[Item]
@@ -128,6 +140,11 @@ class _CountedFile(io.FileIO):
         count = super().readinto(buffer) or 0
         self._report.done += count
         return count
+
+
+def uncompressed_name(path: Path) -> str:
+    """The file's name without a suffix such as .gz."""
+    return path.stem if path.suffix.lower() in _DECOMPRESSORS else path.name
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from shardserve.formats.sniff import sniff
 from shardserve_client.errors import DataError, NotFoundError, RequestError
 
 from .options import KINDS, Boxes, Media, Options
-from .reading import readable
+from .reading import readable, uncompressed_name
 
 _GUESSED = {name: kind.suffixes for name, kind in KINDS.items() if name not in ("binary", "boxes")}
 _ONLY_IF_NAMED = (".txt", ".json")
@@ -26,7 +26,7 @@ _ANNOTATIONS = (".json", ".csv", ".tsv")
 
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(suffixes)
+    return uncompressed_name(path).lower().endswith(suffixes)
 
 
 def expand(sources: Iterable[str]) -> list[Path]:
@@ -94,7 +94,7 @@ def name_of(path: str) -> str:
     place = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
     while glob.has_magic(place.name) and not place.exists():
         place = place.parent
-    name = Path(place.name.removesuffix(".gz")).stem if place.is_file() else place.name
+    name = Path(uncompressed_name(place)).stem if place.is_file() else place.name
     return naming.printable(re.sub(r"[=*?\[]", "_", name)) or "root"
 
 

@@ -113,7 +113,7 @@ def _arrays_in(path: Path, allow_pickle: bool, reading: Reading) -> list[_Array]
     opener = partial(reading.open, path, counts=False)
     with opener() as file:
         head = file.read(520)
-    name = re.sub(r"(\.(npy|idx|pkl|pickle|gz))+$", "", path.name, flags=re.I)
+    name = re.sub(r"(\.(npy|idx|pkl|pickle|gz|zstd?|bz2))+$", "", path.name, flags=re.I)
     with readable(path, ValueError, struct.error, pickle.UnpicklingError):
         if head.startswith(npy.MAGIC_PREFIX):
             return _npy(path, name, opener, allow_pickle)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from charset_normalizer.utils import identify_sig_or_bom
 
+from shardserve.formats.compression import compression_by_magic
 from shardserve.formats.sniff import sniff
 from shardserve.text_encoding import detect
 from shardserve_client.core.arguments import whole_number
@@ -81,6 +82,11 @@ class TextFile:
         with self._reading.open(self.path, counts=False) as file:
             data = file.read(_SAMPLE_BYTES + 2)
         content = sniff(io.BytesIO(head := data[:4096]))
+        if not content.is_shard and content.compression != "none" and compression_by_magic(head):
+            raise DataError(
+                f"{self.path} is compressed with {content.compression}. Decompress it, or end its "
+                "name with the suffix that says so: .gz, .zst or .bz2."
+            )
         if (head and content.is_shard) or (content.looks_like not in (None, "text") and 0 in head):
             what = content.looks_like or "a TFRecord file"
             raise DataError(f"{self.path} is not text: it looks like {what}.")
