@@ -30,6 +30,8 @@ def follow(tmp_path, monkeypatch):
             elif language == "python":
                 exec(last := code.replace("http://127.0.0.1:8000", url), names)
             else:
+                for name, value in re.findall(r"^(\w+)=(.*)\n", code, re.M):
+                    code = code.replace(f"{name}={value}\n", "").replace(f"${name}", value)
                 for _, command, *words in map(shlex.split, code.splitlines()):
                     if command == "serve":
                         words = [word if word[0] == "-" else tmp_path / word for word in words]
@@ -63,6 +65,7 @@ def test_images(follow, capsys):
 def test_language_models(follow, capsys):
     for name, letter, size in [("web", "w", 300), ("books", "é", 9000)]:
         lines = [json.dumps({"text": letter * (size + n)}) for n in range(40)]
+        lines += ['{"text": null, "url": "gone"}'] * (name == "web")
         Path(f"{name}.jsonl").write_text("\n".join(lines))
     names = follow("language-models.md")
     assert capsys.readouterr().out == "1600\n"
@@ -82,8 +85,11 @@ def test_robot_episodes(follow):
 
 def test_click_tables(follow):
     rows = ["news,shoes,tablet,1.5,1", "news,tea,watch,,0", ",tea,,2.5,0"]
+    other_types = ["news,17,phone,1,1,new", "news,18,phone,2,0,new", "news,18,phone,3,0,new"]
     for day in (1, 2, 3):
         lines = ["site,ad,device,price,clicked", *rows * 50]
+        if day == 2:
+            lines = ["site,ad,device,price,clicked,campaign", *other_types * 50]
         Path(f"2026-01-0{day}.csv").write_text("\n".join(lines))
     names = follow("click-tables.md")
     assert (len(names["train"]), len(names["test"])) == (100 + 20, 150)
