@@ -31,7 +31,8 @@ _MAX_RUN_STEPS = 256
 _GRACE_SECONDS = 0.25
 _POLL_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 16.0
-_MAX_LANES = 8
+_MAX_LANES = 24
+"""In all, unless there are more replicas. Each holds a run in memory, and wakes for every other."""
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ class Reader:
         self._plan, self._takes_pins = plan, takes_pins
         self._replicas = list(map(_Replica, endpoints))
         self._lanes: list[_Lane] = []
+        self._lanes_each = _MAX_LANES // len(endpoints)
         self._threads: list[threading.Thread] = []
         self._retrier = Retrier(endpoints, retry_seconds)
         self._runs: deque[_Run] = deque()
@@ -171,9 +173,15 @@ class Reader:
             with self._lock:
                 self._accept(lane, run, number, frame)
                 self._arrived.notify()
-                wanted = 0 if self._closed else min(lane.channel.overlap, _MAX_LANES)
-                while len(lane.replica.lanes) < wanted:
-                    self._start(self._add_lane(lane.replica))
+                self._widen(lane.replica, lane.channel.overlap)
+
+    def _widen(self, replica: _Replica, wanted: int) -> None:
+        while not self._closed and len(replica.lanes) < min(wanted, self._lanes_each):
+            try:
+                self._start(self._add_lane(replica))
+            except RuntimeError:  # Out of threads. The lane would hold its turn for ever.
+                self._lanes.remove(replica.lanes.pop())
+                self._lanes_each = 1
 
     def _read(self, lane: _Lane) -> Iterator[tuple[_Run, int, ReceivedFrame]]:
         """Each frame that a lane brings, with its run and the number of its step."""

@@ -28,7 +28,7 @@ def fetch_step(view: Epochs, shuffle: Shuffle, reads_twice: bool) -> Prefetcher:
     records = view.table.records_behind(view.count)
     needed = min(footprint.size, int(records * (footprint.record + PAGE_BYTES)))
     if footprint.size <= (room := cache.room(needed)):
-        footprint.expect_whole()
+        footprint.expect_whole(room)
     # The windows of a block overlap, and come in different steps, so the cache serves them better.
     step.is_direct = shuffle.kind != "blocks" and not reads_twice and needed > room
     return step

@@ -31,8 +31,8 @@ class Footprint:
         self.record = self.size / max(records, 1)
         """The mean bytes of a record."""
 
-    def expect_whole(self) -> None:
+    def expect_whole(self, room: int) -> None:
         """Say that they all fit, so that a miss brings its neighbours though the rest do not."""
         for reader, used in self._used.items():
-            if reader.fetcher.size > reader.fetcher.cache.room():
+            if reader.fetcher.size > room:
                 reader.expect_whole(used)

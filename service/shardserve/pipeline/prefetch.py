@@ -210,7 +210,7 @@ class _StoreWindows(Prefetcher):
         self._room, self._record = self._first.cache.room(footprint.size), footprint.record
         self._begun: dict[tuple[int, int], Future[int]] = {}
         if footprint.size <= self._room:
-            footprint.expect_whole()
+            footprint.expect_whole(self._room)
         else:
             self._span, self._fetches_next = self._plan(footprint)
             if self._span and shuffle.kind is True and not reads_twice:
