@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from natsort import natsorted
@@ -34,12 +35,13 @@ from .restoring import Restorer, Wanted, earlier_files
 from .retired import Patterns, Retired
 from .roster import Roster
 from .snapshot import Snapshot
+from .splits import words_in
 
 __all__ = ["BaseCatalog", "Catalog", "Entry", "Status"]
 
 _FINGERPRINT = re.compile("[0-9a-f]{32}")
 _MAX_RELATED = 8
-"""The datasets that are searched for the shards of one whose name has gone."""
+"""The datasets that are searched for the shards of one that has been renamed."""
 
 logger = logging.getLogger("shardserve")
 
@@ -54,6 +56,7 @@ class BaseCatalog:
         self.skipped: list[Skipped] = []
         self.retired = Retired()
         self.is_reloading = False
+        self._indexes_all = True
         self._cancelled = threading.Event()
         self.repairs = Repairs(cache, self._cancelled)
 
@@ -138,7 +141,11 @@ class BaseCatalog:
         if is_served or not _FINGERPRINT.fullmatch(fingerprint):
             return self.snapshot(name, fingerprint, patterns)
         wanted = Wanted(entry.name, fingerprint, Roster.parse(roster) if roster else None)
-        return self._kept(wanted, entry, patterns) or wanted
+        if kept := self._kept(wanted, entry, patterns):
+            return kept
+        if not (displaced := self._displaced(entry, patterns)):
+            return wanted
+        return self._among(displaced, wanted._replace(within=(entry.name,)), roster, patterns)
 
     def restore(self, wanted: Wanted) -> None:
         """Have the snapshot restored in the background. Once it has failed to be, this raises."""
@@ -165,16 +172,37 @@ class BaseCatalog:
             if other.startswith(f"{name}.") or name.startswith(f"{other}.")
             if entry.found.shards and entry.found.is_in_scope(patterns)
         ]
-        for entry in related:
-            is_same = isinstance(now := entry.outcome, Snapshot) and now.fingerprint == fingerprint
-            if is_same or not now:
-                return self.pinned(entry.name, fingerprint, roster, patterns)
         if not related:
             return self.snapshot(name, fingerprint, patterns)
-        related.sort(key=lambda entry: (not entry.found.leaves, len(entry.name)))
-        within = tuple(entry.name for entry in related[:_MAX_RELATED])
-        wanted = Wanted(name, fingerprint, Roster.parse(roster) if roster else None, within)
-        kept = (self._kept(wanted, entry, patterns) for entry in related[:_MAX_RELATED])
+        wanted = Wanted(name, fingerprint, Roster.parse(roster) if roster else None)
+        return self._among(related, wanted, roster, patterns)
+
+    def _displaced(self, entry: Entry, patterns: Patterns) -> list[Entry]:
+        """The sets whose name it may have taken: a loose file in `d` turns its set into `d.part`.
+
+        Splits are left out, or the state of a training set would open it in a held-out one's place.
+        """
+        prefix, found = f"{entry.name}.", entry.found
+        return [
+            other
+            for name, other in self.entries.items()
+            if self._indexes_all and name.startswith(prefix)
+            if bool(other.found.leaves) == bool(found.leaves) and other.found.is_in_scope(patterns)
+            if not words_in(name.removeprefix(prefix))
+            if not set(_folders(found)).isdisjoint(_folders(other.found))
+        ]
+
+    def _among(
+        self, related: list[Entry], wanted: Wanted, roster: str | None, patterns: Patterns
+    ) -> Snapshot | Wanted:
+        """The wanted snapshot, if one of those datasets has it; or else a search of theirs too."""
+        for entry in related:
+            now = entry.outcome
+            if not now or (isinstance(now, Snapshot) and now.fingerprint == wanted.fingerprint):
+                return self.pinned(entry.name, wanted.fingerprint, roster, patterns)
+        nearest = sorted(related, key=lambda e: (not e.found.leaves, len(e.name)))[:_MAX_RELATED]
+        wanted = wanted._replace(within=(*wanted.within, *(entry.name for entry in nearest)))
+        kept = (self._kept(wanted, entry, patterns) for entry in nearest)
         return next(filter(None, kept), wanted)
 
     def _kept(self, wanted: Wanted, entry: Entry, patterns: Patterns = None) -> Snapshot | None:
@@ -224,6 +252,7 @@ class Catalog(BaseCatalog):
 
     def start(self, only: str | None = None) -> None:
         """Index every dataset, or only one and its sibling splits."""
+        self._indexes_all = not only
         self._index_later(self._family(self.entry(only)) if only else list(self.entries.values()))
 
     def wait(self, timeout: float | None = None, name: str | None = None) -> bool:
@@ -395,6 +424,10 @@ class Catalog(BaseCatalog):
             with self.changing():
                 entry.outcome = outcome
                 self.on_indexed(entry)
+
+
+def _folders(found: Found) -> Iterator[Path]:
+    return (leaf.shards[0].path.parent for leaf in found.leaves or [found] if leaf.shards)
 
 
 def _shutting_down() -> UnavailableError:

@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
     fingerprint: str
     roster: Roster | None
     within: tuple[str, ...] = ()
-    """The datasets that may have its shards, if none has its name."""
+    """The datasets that may have its shards, if new files may have renamed it."""
 
 
 class Restorer:
@@ -156,7 +156,8 @@ def _age(shard: Shard) -> tuple[bool, int]:
 
 
 def _explain(wanted: Wanted, shortfall: Shortfall | None) -> str:
-    change = "is no longer a dataset's name" if wanted.within else "has other data than was pinned"
+    is_named = not wanted.within or wanted.name in wanted.within
+    change = "has other data than was pinned" if is_named else "is no longer a dataset's name"
     start = f"{wanted.name!r} {change}"
     if not wanted.roster or not shortfall:
         return (
