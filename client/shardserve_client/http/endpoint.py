@@ -23,7 +23,7 @@ from .transport import DirectTransport, body_reader
 _CONNECT_SECONDS = 5.0
 _MAX_RETRY_AFTER = 600.0
 _BUSY = (408, 429, 502, 503, 504)
-_ORIGIN_DOWN = range(520, 530)
+_ORIGIN_DOWN = range(520, 531)
 """What a CDN, such as Cloudflare, responds when it cannot get a response from the server."""
 _UNVERIFIED_TRIES = 3
 _ACCEPT_COMPRESSED = f"{compressed.MEDIA_TYPE}, {wire.MEDIA_TYPE};q=0.5"
@@ -125,8 +125,12 @@ class Endpoint:
         """
         wants_frames = wire.MEDIA_TYPE in request.headers["Accept"]
         for _ in range(_UNVERIFIED_TRIES):
-            with self._verifying():
-                response = pool.send(request, stream=True)
+            try:
+                with self._verifying():
+                    response = pool.send(request, stream=True)
+            except httpx.InvalidURL:  # httpx parses even a redirect that it does not follow.
+                message = f"{self.url} responded with a redirect to no valid address."
+                raise ShardserveError(message, "unexpected_response") from None
             if wants_frames and _has_frames(response):
                 break
             with contextlib.closing(response):
@@ -205,9 +209,12 @@ class Endpoint:
 def _problem(response: httpx.Response) -> ShardserveError | None:
     """The error in the body, if that is one of the server's problem documents."""
     try:
-        return from_problem(response.json())
+        error = from_problem(response.json())
+        # A gateway's may have a code too, but a number or a name such as "GW-1".
+        is_ours = checksum.HEADER in response.headers or re.fullmatch("[a-z_]+", error.code)
     except (ValueError, KeyError, TypeError):
         return None
+    return error if is_ours else None
 
 
 def _is_transient(response: httpx.Response) -> bool:
