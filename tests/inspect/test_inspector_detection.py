@@ -1,13 +1,20 @@
 """Detection data, label maps and images stored by the byte, in a real browser."""
 
+import base64
+import io
+import json
+from urllib.parse import urlencode
+
 import numpy as np
 import pytest
-from inspect_data import chromium, encoded, scene
+from inspect_data import chromium, encoded, pixels_of, scene
+from PIL import Image
 from playwright.sync_api import expect
 
 from support import Server, run_here, write_file, write_shard
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 4, 3), dtype=np.uint8)
+CLASSES = np.arange(256, dtype=np.uint8).reshape(16, 16) // 64
 READ_PIXELS = """(picture) => {
   const context = new OffscreenCanvas(4, 4).getContext("2d");
   context.drawImage(picture, 0, 0);
@@ -36,6 +43,14 @@ def write_datasets(folder):
     for name, text in ("mapped", label_map), ("unmapped", label_map[:-1]):
         write_shard(folder / f"data/{name}/0.record", [record])
         write_file(folder / f"data/{name}/label_map.pbtxt", text.encode())
+
+    mask = Image.fromarray(CLASSES)
+    mask.putpalette(range(12))
+    mask.save(file := io.BytesIO(), "PNG")
+    image = {"image": encoded(np.zeros((16, 16, 3), np.uint8)), "mask": file.getvalue()}
+    boxes = [[], [2.0, 4.0, 8.0, 12.0], [2.0, 4.0, 8.0, 12.0, 3.0, 3.0, 3.0, 9.0]]
+    records = [image | ({"boxes": sides} if sides else {}) for sides in boxes]
+    write_shard(folder / "data/segments/0.tfrecord", records)
 
     raw, png = PIXELS.tobytes(), encoded(PIXELS)
     stored = {
@@ -82,6 +97,31 @@ def test_converted_boxes_are_drawn_with_their_names(page):
     assert np.multiply(drawn, 400 / frame["width"]) == pytest.approx([40, 60, 160, 90], abs=2)
     picture.click()
     expect(page.locator("dialog")).to_contain_text("1 (cat), 2 (crème brûlée)")
+
+
+def test_a_checksum_is_not_offered_as_an_image(page):
+    page.goto("/#dataset=converted")
+    expect(page.locator(".tile")).to_have_count(2)
+    expect(page.get_by_label("Image feature")).to_have_count(0)
+
+
+def test_boxes_in_pixels_after_an_image_with_no_objects(page):
+    page.goto("/#dataset=segments&tab=preview")
+    expect(page.locator(".batch")).to_contain_text("[2, 4, 8, 12]")
+    expect(page.locator(".box")).to_have_count(2)
+    expect(page.locator(".tile .badge")).to_have_text(["1 box with no area"])
+
+
+@pytest.mark.parametrize("kind, first", [("Image", "16"), ("Mask", "'image'")])
+def test_a_masks_classes_can_be_told_apart(page, kind, first):
+    specs = {"image": ["Image", "16"], "mask": [kind, f"{first}, palette='indices'"]}
+    page.goto(f"/#dataset=segments&tab=preview&{urlencode({'specs': json.dumps(specs)})}")
+    expect(page.get_by_text("a colour for each class")).to_have_count(1)
+    url = page.locator(".tile img").last.get_attribute("src")
+    np.testing.assert_array_equal(pixels_of(url), CLASSES)
+    shown = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).convert("RGB")
+    colours = [shown.getpixel((0, row)) for row in (0, 4, 8, 12)]
+    assert colours == [(0, 0, 0), (128, 0, 0), (0, 128, 0), (128, 128, 0)]
 
 
 def test_a_label_map_names_the_classes(page):

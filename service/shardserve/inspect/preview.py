@@ -15,7 +15,7 @@ from shardserve_client.core.columns import Array
 from shardserve_client.core.lossless import to_json
 from shardserve_client.core.ragged import Ragged
 from shardserve_client.errors import RequestError
-from shardserve_client.specs import Boxes, Fixed, Raw, Spec, Tensor
+from shardserve_client.specs import Boxes, Fixed, Mask, Raw, Spec, Tensor
 
 from . import media
 from .records import Presentation, show_bytes
@@ -24,11 +24,17 @@ from .shaping import Shaper
 MAX_ROWS = 32
 
 _MAX_VALUES = 256
-_MAX_BOX_VALUES = 4 * 2048
+_MAX_BOXES = 2048
 _MAX_WHOLE_VALUES = 1 << 17
 _MAX_PIXELS = 24_000_000
 """In all the images of one output."""
 _SMALLEST_SIDE = 8
+_PALETTE = bytes(
+    sum((label >> (3 * bit + band) & 1) << (7 - bit) for bit in range(3))
+    for label in range(256)
+    for band in range(3)
+)
+"""Pascal VOC's colours for classes."""
 _BRIEF, _WHOLE = Presentation(max_bytes=200), Presentation(max_bytes=1 << 16)
 
 
@@ -57,6 +63,9 @@ class PreviewOutput(BaseModel):
     is_rescaled: bool = Field(
         description="Whether values were stretched over 0 to 255 to be shown."
     )
+    has_palette: bool = Field(
+        description="Whether its images are masks, whose PNGs have a colour for each class."
+    )
     rows: list[PreviewRow]
 
 
@@ -81,16 +90,18 @@ def preview(job: Job, row: int | None = None) -> Preview:
     if row is not None and row >= size:
         raise RequestError(f"There is no row {row}: the batch has {size:,}, from 0.")
     numbers = range(min(size, MAX_ROWS)) if row is None else range(row, row + 1)
+    has_boxes = any(isinstance(spec, Boxes) for spec in specs.values())
+    most = _MAX_BOXES if has_boxes else _MAX_VALUES  # Any output may hold the boxes' labels.
     return Preview(
         indices=[int(np.ravel(batch.indices[number])[0]) for number in numbers],
         size=size,
         errors=batch.errors,
         outputs={
-            name: _output(specs.get(name), values, batch.lengths.get(name), numbers, is_whole)
+            name: _output(specs.get(name), values, batch.lengths.get(name), numbers, is_whole, most)
             for name, values in batch.items()
         },
         attributes={
-            name: _output(None, values, None, numbers, is_whole)
+            name: _output(None, values, None, numbers, is_whole, _MAX_VALUES)
             for name, values in _attributes(batch).items()
         },
     )
@@ -107,16 +118,19 @@ def _attributes(batch: Batch) -> dict[str, Any]:
 
 
 def _output(
-    spec: Spec | None, values: Any, lengths: Array | None, numbers: range, is_whole: bool
+    spec: Spec | None, values: Any, lengths: Array | None, numbers: range, is_whole: bool, most: int
 ) -> PreviewOutput:
     clips = [_frames(spec, values[number]) for number in numbers]
     is_rescaled = any(clip.dtype != np.uint8 for clip in clips if clip.size)
     low, high = _range(clips) if is_rescaled else (0, 255)
-    most = _MAX_BOX_VALUES if isinstance(spec, Boxes) else _MAX_VALUES
+    is_mask = isinstance(spec, Mask) or getattr(spec, "palette", None) == "indices"
+    has_palette = is_mask and not is_rescaled and {c.shape[-1] for c in clips if c.size} == {1}
+    most *= 4 if isinstance(spec, Boxes) else 1
     shown = []
     for number, clip in zip(numbers, clips, strict=True):
         executor.checkpoint()
-        row, limit = values[number], _MAX_WHOLE_VALUES if is_whole and not clip.size else most
+        row = values[number]
+        limit = _MAX_VALUES if clip.size else _MAX_WHOLE_VALUES if is_whole else most
         items = islice(row, limit) if _is_ragged(row) else None
         shown.append(
             PreviewRow(
@@ -133,12 +147,13 @@ def _output(
         for described, clip in zip(shown, clips, strict=True):
             executor.checkpoint()
             if frame < len(clip) and (room := room - clip.shape[1] * clip.shape[2]) >= 0:
-                described.images.append(_data_url(clip[frame], low, high))
+                described.images.append(_data_url(clip[frame], low, high, has_palette))
     return PreviewOutput(
         spec=repr(spec) if spec else "",
         dtype=str(values.dtype),
         shape=_shape(values),
         is_rescaled=is_rescaled,
+        has_palette=has_palette,
         rows=shown,
     )
 
@@ -200,10 +215,12 @@ def _range(clips: list[Array]) -> tuple[float, float]:
     return min(ends, default=0), max(ends, default=0)
 
 
-def _data_url(frame: Array, low: float, high: float) -> str:
+def _data_url(frame: Array, low: float, high: float, has_palette: bool) -> str:
     if (low, high) != (0, 255) or frame.dtype != np.uint8:
         with np.errstate(all="ignore"):
             stretched = (frame.astype(np.float64) - low) * (255 / (high - low or 1))
         frame = np.nan_to_num(stretched).clip(0, 255).round().astype(np.uint8)
     image = Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)
+    if has_palette:
+        image.putpalette(_PALETTE)
     return f"data:image/png;base64,{base64.b64encode(media.encode(image)).decode()}"

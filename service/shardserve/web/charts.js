@@ -5,6 +5,7 @@ import { byteSize, grouped, percent, rounded } from "./format.js";
 import { className, valueText } from "./values.js";
 
 const FEW = 12;
+const LONG_START = 12;
 
 /** A way to show numbers, with as many digits as it takes for those of `numbers` that differ to read differently. */
 export function apart(numbers) {
@@ -47,13 +48,23 @@ export function histogram(distribution, show, beside) {
   return [h("div.chart.overlay", { role: "img", "aria-label": label }, binTitles(edges, [min, max], apart(edges)).map(bin)), axis([min, max], show)];
 }
 
+/** Each value's text in full, and its label. A long start that all share is left out, or they would read alike. */
+function labelled(feature, top) {
+  const texts = top.map(({ value }) => className(feature, value) ?? valueText(value, feature.type, 200));
+  const isText = feature.type === "bytes" || Boolean(feature.class_names);
+  const shared = [...(texts[0] ?? "")].findIndex((character, at) => texts.some((text) => [...text][at] !== character));
+  const short = (text) => (isText && shared > LONG_START ? `…${[...text].slice(shared - LONG_START / 2).join("")}` : text);
+  return texts.map((text) => [text, h(isText ? "span.values" : "span.figures", short(text))]);
+}
+
 /** The commonest values of either split, with their share of each. */
 function pairedValues(feature, stats, limit, { top, values, sibling }) {
-  const row = ({ value, count, sibling_count: other }) => {
-    const text = className(feature, value) ?? valueText(value, feature.type, 60);
+  const labels = labelled(feature, top.slice(0, limit));
+  const row = ({ count, sibling_count: other }, at) => {
+    const [text, label] = labels[at];
     const [mine, theirs] = [[count, stats.values], [other, values]].map(([part, whole]) => (part == null ? "–" : percent(part, whole)));
     const style = { "--share": `${(100 * count) / stats.values}%`, "--other": `${(100 * other) / values}%` };
-    return h("div", { title: `${text}: ${mine} here, ${theirs} in ${sibling}`, style }, h("span.values.grow", text), h("span.faint", mine), h("span.sibling", theirs));
+    return h("div", { title: `${text}: ${mine} here, ${theirs} in ${sibling}`, style }, label, h("span", h("span.faint", mine), " ", h("span.sibling", theirs)));
   };
   return h("div.shares.paired", top.slice(0, limit).map(row));
 }
@@ -61,10 +72,11 @@ function pairedValues(feature, stats, limit, { top, values, sibling }) {
 export function topValues(feature, stats, limit, compared) {
   if (compared?.top.length) return pairedValues(feature, stats, limit, compared);
   const about = stats.approximate.includes("top") ? "≥ " : "";
-  const row = ({ value, count }) => {
-    const text = className(feature, value) ?? valueText(value, feature.type, 60);
+  const labels = labelled(feature, stats.top.slice(0, limit));
+  const row = ({ count }, at) => {
+    const [text, label] = labels[at];
     const properties = { title: `${text}: ${about}${grouped(count)}`, style: { "--share": `${(100 * count) / stats.values}%` } };
-    return h("div", properties, h("span.values", text), h("span.faint", about, percent(count, stats.values)));
+    return h("div", properties, label, h("span.faint", about, percent(count, stats.values)));
   };
   return h("div.shares", stats.top.slice(0, limit).map(row));
 }

@@ -8,7 +8,7 @@ import { neighbour } from "./paging.js";
 import { comfortable, picture, playable, player, thumbnailUrl } from "./pictures.js";
 import { FEWEST_PIXELS, pixelViewer } from "./pixels.js";
 import { current, wholeNumber } from "./route.js";
-import { blank, className, describeMedia, flatValues, imagesOf, isMedia, protoValue, sizeOf, valueText } from "./values.js";
+import { blank, className, describeMedia, flatValues, imagesOf, isMedia, isPlainText, protoValue, sizeOf, valueText } from "./values.js";
 
 const LIMITS = { max_values: 2048, max_bytes: 16384 };
 const WIDE_LIMITS = { max_values: 100_000, max_bytes: 1 << 20 };
@@ -64,6 +64,7 @@ function featureRow(source, record, feature) {
   const count = cut?.values ?? flatValues(record, name).length;
   const about = [
     record.joined.includes(name) ? `${feature.type}, a value for each byte, joined` : (own(record.types, name) ?? feature.type),
+    own(source.schema.partition_keys, name) && "partition key",
     values && feature.feature_list && counted(cut?.steps ?? values.length, "step"),
     count > 1 && counted(count, "value"),
   ];
@@ -129,11 +130,10 @@ function showValues(source, record, feature, count) {
   const lines = feature.feature_list ? record.features[name].map(stepLine) : flat.map(files ? linked : text);
   const separator = feature.feature_list || files ? "\n" : ", ";
   const size = type === "bytes" ? isBlob && sizeOf(flat[0]) : count;
-  const isPlainText = isBlob && typeof flat[0] === "string" && !/[\0-\b]/.test(flat[0]);
   return [
     h("div.values", files ? joined(lines, separator) : lines.join(separator)),
     isBlob && h("div.downloads", h("a", files[0], `Download ${byteSize(size)}`)),
-    size >= FEWEST_PIXELS && !isPlainText && !record.proto && pixelViewer(source, record, name),
+    size >= FEWEST_PIXELS && !(isBlob && isPlainText(flat[0])) && !record.proto && pixelViewer(source, record, name),
   ];
 }
 

@@ -7,13 +7,27 @@ const dialog = document.getElementById("detail");
 const [title, notice, body] = [h("h2.grow"), h("div.step-notice"), h("div.stack")];
 const arrows = [button("‹", () => move(-1)), button("›", () => move(1))];
 let shown;
+/** The directions of the step that is under way, and of those asked for since. */
+let queued = [];
 
 function move(direction) {
-  const { noun, step } = shown;
+  if (queued.push(direction) === 1) advance(queued);
+}
+
+function advance(queue) {
+  const [{ noun, step }, [direction]] = [shown, queue];
+  const goOn = () => (queue.shift(), queue === queued && queue.length && advance(queue));
   async function load(signal) {
-    const changes = await step(direction, signal);
+    let changes;
+    try {
+      changes = await step(direction, signal);
+    } finally {
+      if (!changes || signal.aborted) queue.length = 0;
+    }
     if (!changes) return h("p.faint", { role: "status" }, `There is no ${direction < 0 ? "earlier" : "later"} ${noun}.`);
-    if (!signal.aborted) go(changes);
+    if (signal.aborted) return;
+    addEventListener("hashchange", goOn, { once: true });
+    go(changes);
   }
   loadInto(notice, load, { waiting: [] });
 }
@@ -28,12 +42,13 @@ dialog.addEventListener("close", () => {
 dialog.addEventListener("click", (event) => event.target === dialog && event.offsetX < 0 && dialog.close());
 addEventListener("keydown", (event) => {
   const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (event.repeat && queued.length) return; // Or the steps would go on after the key is let go.
   if (direction && dialog.open && !event.altKey && !event.metaKey && !event.target.closest("input, select, audio, video, .sign-in")) move(direction);
 });
 
 export function closeDrawer() {
   if (!shown) return;
-  shown = null;
+  [shown, queued] = [null, []];
   dialog.close();
   for (const element of [notice, body]) loadInto(element, () => null, { waiting: [] });
 }

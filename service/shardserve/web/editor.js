@@ -6,7 +6,7 @@ import { counted, grouped, visible } from "./format.js";
 import { fromTagged, python } from "./literals.js";
 import { CUTS, transformsOf } from "./plan.js";
 import { go } from "./route.js";
-import { areSame, offeredSpecs, SPECS, specsInUrl } from "./specs.js";
+import { areSame, offeredSpecs, partitionSpecs, SPECS, specsInUrl } from "./specs.js";
 
 const LABELS = { batch_size: "Batch size", seed: "Seed", epoch: "Epoch", step: "Step" };
 const AT_ONCE = 300;
@@ -34,7 +34,7 @@ export function batchEditor(source, view, specs, defaults, loaded) {
 
 /** The address has the ticked specs in `specs`, and those that were edited and then unticked in `unused`. */
 function specTable(source, view, specs, defaults) {
-  const offered = { ...offeredSpecs(source), ...defaults };
+  const offered = { ...offeredSpecs(source), ...partitionSpecs(source), ...defaults };
   const all = { ...offered, ...specsInUrl(view.unused ?? "{}"), ...specs };
   const entries = Object.entries(all).map(([name, [kind, text]]) => ({ name, kind, text, isUsed: Boolean(own(specs, name)) }));
   const rank = ({ kind }) => Number(["Fixed", "VarLen"].includes(kind));

@@ -12,7 +12,8 @@ const shapeText = (shape) => `[${shape.map((size) => size ?? "…").join(", ")}]
 export const about = (output) => h("span.faint", `${output.dtype} ${shapeText(output.shape)}`);
 export const hasImages = (output) => output.rows.some(({ frames }) => frames);
 export const itemType = ({ dtype }, value) => (dtype === "object" && typeof value !== "number" ? "bytes" : dtype);
-export const stretchNote = (output) => output.is_rescaled && badge("stretched to 0–255 for display", "warning");
+export const displayNote = (output) =>
+  output.is_rescaled ? badge("stretched to 0–255 for display", "warning") : output.has_palette && badge("a colour for each class");
 
 export function frameNote({ images, frames }) {
   if (frames < 2) return null;
@@ -31,7 +32,7 @@ export function boxesFor(source, { specs }, outputs, name, at) {
   const [boxName, spec] = [...specs].find(follows) ?? [];
   if (!spec) return { boxes: [] };
   const { order, normalized, output_order, output_normalized } = Object.fromEntries(spec.options);
-  const { values, count } = outputs[boxName].rows[at];
+  const { values, count, length } = outputs[boxName].rows[at];
   const { height, width } = sizeOfImages(outputs[name].rows[at], outputs[name]);
   const places = (output_order ?? order) === "xyxy" ? [1, 0, 3, 2] : [0, 1, 2, 3];
   const scale = (output_normalized ?? normalized) === false ? [height, width] : [1, 1];
@@ -39,7 +40,9 @@ export function boxesFor(source, { specs }, outputs, name, at) {
   const labels = labelsOf(whole, source.features, boxName);
   const box = (_, number) => ({ sides: places.map((place, side) => values[4 * number + place] / scale[side % 2]), label: labels[number] });
   const boxes = Array.from({ length: values.length / 4 }, box);
-  return { boxes: boxes.filter(({ sides: [top, left, bottom, right] }) => bottom > top && right > left), note: boxNote(boxes.length, count / 4) };
+  const drawn = boxes.filter(({ sides: [top, left, bottom, right] }) => bottom > top && right > left);
+  const flat = Math.min(boxes.length, length ?? Infinity) - drawn.length;
+  return { boxes: drawn, note: [boxNote(boxes.length, count / 4), flat > 0 && badge(`${grouped(flat)} ${flat > 1 ? "boxes" : "box"} with no area`)] };
 }
 
 /** `batch` is the preview of that row alone. */
@@ -60,7 +63,7 @@ export function describeRow(source, number, plan, { indices, size, errors, outpu
     const valid = attribute("valid", name);
     const file = (frame) => ({ href: row.images[frame], download: `row-${number}-${name}${row.frames > 1 ? `-${frame}` : ""}.png` });
     const remark = (frame) => (valid?.length === row.frames ? !valid[frame] : frame >= (row.length ?? Infinity)) && "padding";
-    const notes = h("div.row", note, frameNote(row), stretchNote(output), boxes.some(({ label }) => label) && labelSwitch());
+    const notes = h("div.row", note, frameNote(row), displayNote(output), boxes.some(({ label }) => label) && labelSwitch());
     if (row.images.length > 1) return [player(row.images, image, file, remark), notes];
     return [picture(row.images[0], image, boxes, comfortable(image)), notes, h("a", file(0), "Download")];
   }

@@ -5,7 +5,7 @@ import { button, failure, form, h, loadInto, select } from "./dom.js";
 import { grouped } from "./format.js";
 import { comfortable } from "./pictures.js";
 import { current, go } from "./route.js";
-import { flatValues, sizeOf } from "./values.js";
+import { flatValues, isPlainText, sizeOf } from "./values.js";
 
 const TYPES = { uint8: Uint8Array, uint16: Uint16Array, int16: Int16Array, int32: Int32Array, float32: Float32Array, float64: Float64Array, base64: Uint8Array };
 const MAX_SIDE = 16384;
@@ -94,7 +94,7 @@ function guessShape(record, name, count) {
 export function guessChoice(record, name) {
   const values = flatValues(record, name);
   const isBytes = own(record.types, name) === "bytes";
-  if (!values.length || (isBytes && (values.length > 1 || values[0].media_type))) return null;
+  if (!values.length || (isBytes && (values.length > 1 || values[0].media_type || isPlainText(values[0])))) return null;
   const count = isBytes ? sizeOf(values[0]) : (own(record.cut, name)?.values ?? values.length);
   const isBase64 = /^[\w+/-]{64,}$/.test(values[0].text ?? "");
   const readings = isBase64 ? [0, 1, 2].map((padding) => [(count * 3) / 4 - padding, "base64"]) : [[count, "uint8"]];

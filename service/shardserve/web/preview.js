@@ -2,11 +2,11 @@
 
 import { get, post } from "./api.js";
 import { labelSwitch } from "./boxes.js";
-import { badge, fill, h, loadInto } from "./dom.js";
+import { badge, button, fill, h, loadInto } from "./dom.js";
 import { batchEditor } from "./editor.js";
 import { grouped, visible } from "./format.js";
 import { json } from "./literals.js";
-import { about, boxesFor, describeRow, frameNote, hasImages, itemType, sizeOfImages, stretchNote } from "./outputs.js";
+import { about, boxesFor, describeRow, displayNote, frameNote, hasImages, itemType, sizeOfImages } from "./outputs.js";
 import { fitting, picture, playOnHover } from "./pictures.js";
 import { orderOf, planOf, previewBody } from "./plan.js";
 import { changed, current, go, keyOf, wholeNumber } from "./route.js";
@@ -18,7 +18,7 @@ const EDITED = ["specs", "unused", "rows", "cut", "apply", "raw", "shape"];
 const DETAILS = /^(lengths|transforms|positions)\[/;
 
 export function previewTab(source) {
-  const [editor, result] = [h("div"), h("div.stack")];
+  const [editor, notes, result] = [h("div"), h("div"), h("div.stack")];
   let edited, transforms, size;
 
   async function ask(view, signal, row) {
@@ -34,11 +34,15 @@ export function previewTab(source) {
     if (edited !== keyOf(view, ...EDITED)) fill(editor, batchEditor(source, view, specs, defaults, transforms));
     edited = keyOf(view, ...EDITED);
     for (const [name, value] of Object.entries(orderOf(view))) editor.querySelector(`[name=${name}]`).value = value;
-    return [
-      view.where && h("p.faint", "Filtered by ", h("code", view.where)),
-      view.search && h("p.faint", "The search text of Records does not apply to batches."),
-      showBatch(source, ...(await ask(view, signal))),
-    ];
+    return showBatch(source, ...(await ask(view, signal)));
+  }
+
+  /** The notes stay beside an error, whose cause may be the filter. */
+  function show(view) {
+    const filter = view.where && h("p.faint", "Filtered by ", h("code", view.where), " ", button("Clear", () => go({ where: null, offset: null }), { class: "small" }));
+    fill(notes, filter, view.search && h("p.faint", "The search text of Records does not apply to batches."));
+    notes.hidden = !notes.firstChild;
+    loadInto(result, (signal) => load(view, signal), { key: JSON.stringify({ ...view, record: undefined, row: undefined }) });
   }
 
   function drawer(view) {
@@ -51,11 +55,7 @@ export function previewTab(source) {
     return row != null && { noun: "row", number: row, key: JSON.stringify(view), load: describe, step };
   }
 
-  return {
-    element: h("div.stack", editor, result),
-    drawer,
-    show: (view) => loadInto(result, (signal) => load(view, signal), { key: JSON.stringify({ ...view, record: undefined, row: undefined }) }),
-  };
+  return { element: h("div.stack", editor, notes, result), drawer, show };
 }
 
 function showBatch(source, plan, { indices, size, errors, outputs, attributes }) {
@@ -70,7 +70,7 @@ function showBatch(source, plan, { indices, size, errors, outputs, attributes })
       return h("a.card.tile", link(at), h("span.stage", pixels(row, output, boxes)), h("span.caption", h("span.faint.grow", `#${indices[at]}`), note, frameNote(row)));
     }
     const grid = h("div.grid", output.rows.map(tile));
-    return [h("div.row", h("b.mono", visible(name)), about(output), stretchNote(output), grid.querySelector(".box span") && labelSwitch()), grid];
+    return [h("div.row", h("b.mono", visible(name)), about(output), displayNote(output), grid.querySelector(".box span") && labelSwitch()), grid];
   }
 
   const headings = plain.map(([name, output]) => h("th", h("b", { title: name }, visible(name)), about(output)));

@@ -72,7 +72,7 @@ function pager({ total, records }, offset, view) {
   const [end, last] = [offset + records.length, Math.max(0, Math.ceil(total / PAGE) - 1) * PAGE];
   const range = records.length > 0 && `${grouped(offset + 1)}–${grouped(end)} of `;
   const pages = last / PAGE + 1;
-  const number = h("input", { name: "page", type: "number", required: true, min: 1, max: pages, value: Math.ceil(offset / PAGE) + 1, "aria-label": "Page" });
+  const number = h("input", { name: "page", type: "number", required: true, min: 1, max: pages, value: Math.min(Math.ceil(offset / PAGE) + 1, pages), "aria-label": "Page" });
   number.style.width = `${String(pages).length + 7}ch`;
   return h(
     "div.row",

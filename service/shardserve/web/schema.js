@@ -58,7 +58,7 @@ function findings({ warnings, records, siblings, comparisons }) {
 const mark = (stats, figure) => (stats.approximate.includes(figure) ? "≈ " : "");
 
 function featureRows({ info }, feature, stats, { compared, drifts, opened }) {
-  const share = (count) => h("td.number", { title: count && counted(count, "record") }, count ? percent(count, info.records) : h("span.faint", count));
+  const share = (label, count) => h("td.number", { "data-label": label, title: count && counted(count, "record") }, count ? percent(count, info.records) : h("span.faint", count));
   const more = h("tr.more");
   const expand = (isOpen) => {
     fill(more, isOpen && h("td", { colspan: HEADINGS.length }, particulars(feature, stats, compared)));
@@ -73,12 +73,12 @@ function featureRows({ info }, feature, stats, { compared, drifts, opened }) {
     "tr",
     h("th", name, drifts && h("div", badge("drifts", "warning"))),
     h("td", badge(stats?.images ? "image" : (feature.type ?? "none"))),
-    h("td", steps, span(feature.min_length, feature.max_length)),
-    share(info.records - feature.present),
-    share(stats?.empty),
-    h("td.number", stats && mark(stats, "distinct") + grouped(stats.distinct)),
-    h("td", stats && summaryChart(feature, stats, compared)),
-    h("td", stats && summary(stats)),
+    h("td", { "data-label": "Length" }, steps, span(feature.min_length, feature.max_length)),
+    share("Missing", info.records - feature.present),
+    share("Empty", stats?.empty),
+    h("td.number", { "data-label": "Distinct" }, stats && mark(stats, "distinct") + grouped(stats.distinct)),
+    h("td.wide", stats && summaryChart(feature, stats, compared)),
+    h("td.wide", stats && summary(stats)),
   );
   return [row, more];
 }

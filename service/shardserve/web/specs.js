@@ -24,7 +24,8 @@ export const SPECS = {
 
 /** Of a schema with more keys than it lists, so many are previewed unless others are ticked. */
 const MAX_OUTPUTS = 100;
-const firstRecords = new WeakMap();
+const BOX_SAMPLE = 100;
+const [firstRecords, firstBoxes] = [new WeakMap(), new WeakMap()];
 
 export function servedSpecs({ schema }) {
   const text = (options) => keywords(Object.entries(options).map(([name, value]) => [name, fromTagged(value)])).join(", ");
@@ -35,6 +36,12 @@ export function servedSpecs({ schema }) {
 export function offeredSpecs(source) {
   const served = servedSpecs(source);
   return Object.keys(served).length ? served : Object.fromEntries([...source.features.keys()].map((name) => [name, ["VarLen", ""]]));
+}
+
+/** A batch has a partition key only if it is asked for. */
+export function partitionSpecs({ schema }) {
+  const kind = ({ type, optional }) => (optional ? "VarLen" : type === "bytes" ? "Text" : "Fixed");
+  return Object.fromEntries(Object.entries(schema.partition_keys).map(([name, key]) => [name, [kind(key), ""]]));
 }
 
 export function areSame(one, other) {
@@ -58,19 +65,27 @@ export async function defaultSpecs(source, view, signal) {
     const size = `size=${python(Math.max(height, width) < side ? [height, width] : [side, side])}`;
     specs.set(name, isClip ? ["Video", view.rows === "windows" ? size : `${size}, frames=8`] : ["Image", size]);
   }
-  addBoxes(specs, source.features, record);
+  if (record) await addBoxes(specs, source, record, signal);
   const raw = rawChoice(view);
   if (source.features.has(raw?.name) && raw.dtype !== "base64") specs.set(raw.name, rawSpec(raw, source.features));
   return Object.fromEntries(specs);
 }
 
-function addBoxes(specs, features, record) {
+/** Stored sides that show the boxes' unit. The first record may have no objects. */
+async function someSides(source, names, record, signal) {
+  const sidesIn = (records) => records.flatMap((one) => names.map((name) => flatValues(one, name)));
+  if (sidesIn([record]).flat().length) return sidesIn([record]);
+  if (!firstBoxes.has(source)) firstBoxes.set(source, (await source.get("records", { limit: BOX_SAMPLE, features: names, max_values: 4 }, signal)).records);
+  return sidesIn(firstBoxes.get(source));
+}
+
+async function addBoxes(specs, source, record, signal) {
   const image = [...specs].find(([, [kind]]) => kind === "Image")?.[0];
-  const names = boxFeatures(features);
+  const names = boxFeatures(source.features);
   const key = names.length === 1 ? names[0] : names[0]?.match(/^(.+)\/ymin$/)?.[1];
-  if (image == null || !key || !record) return;
+  if (image == null || !key) return;
   for (const name of names) specs.delete(name);
-  const unit = areInPixels(names.map((name) => flatValues(record, name))) ? ", normalized=False" : "";
+  const unit = areInPixels(await someSides(source, names, record, signal)) ? ", normalized=False" : "";
   specs.set(key, ["Boxes", `image=${python(image)}${unit}`]);
 }
 

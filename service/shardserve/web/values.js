@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { byteSize, float32, visible } from "./format.js";
 
 export const isMedia = (value, family) => value?.media_type?.startsWith(`${family}/`) ?? false;
+export const isPlainText = (value) => typeof value === "string" && !/[\0-\b]/.test(value);
 export const flatValues = (record, name) => own(record.features, name)?.flat() ?? [];
 export const imagesOf = (record, name) => flatValues(record, name).filter((value) => value.thumbnail_url);
 

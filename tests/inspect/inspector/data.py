@@ -1,5 +1,7 @@
 """Datasets that are too large, too wide or too varied for the inspector to show at a glance."""
 
+import itertools
+
 import numpy as np
 from inspect_data import encoded, write_everything
 
@@ -60,5 +62,8 @@ def write_datasets(folder):
         for steps in (3, 4, 5):
             action = np.arange(2 * steps, dtype=np.float32).reshape(steps, 2) + 10 * steps
             writer.write({"action": action, "task": steps})
+    for split, day in itertools.product(("train", "eval"), (1, 2)):
+        urls = [{"url": b"https://example.com/a/long/path/%d" % (n % 3)} for n in range(12)]
+        write_shard(folder / f"days/{split}/day=2026-01-0{day}/0.tfrecord", urls)
     (folder / "mine.py").write_text(_TRANSFORMS)
-    return [*write_everything(shards), "--transforms", folder / "mine.py"]
+    return [*write_everything(shards), folder / "days", "--transforms", folder / "mine.py"]

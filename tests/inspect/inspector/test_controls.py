@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from .actions import click, control, download, field, visit
+from .actions import click, control, download, field, settle, visit
 from .data import SIZES, TOKEN
 
 pytestmark = pytest.mark.slow
@@ -57,6 +57,18 @@ def test_arrows_cross_pages_and_keep_to_the_filter(page, server, sample):
     expect(page.locator("dialog h2")).to_have_text(f"Record {order[-1]}")
     click(page, "Next record")
     expect(page.locator("dialog")).to_contain_text("There is no later record.")
+
+
+def test_arrows_pressed_while_a_page_loads_all_count(page):
+    visit(page, "reviews", record=28)
+    settle(page)
+    page.route(slow := re.compile(r"/records\?.*offset=30"), lambda route: None)
+    for key in ["ArrowRight"] * 6 + ["ArrowLeft"]:
+        page.keyboard.press(key)
+    page.unroute(slow)  # Which lets the held requests go on.
+    expect(page.locator("dialog")).to_contain_text("Review 33 of")
+    settle(page)
+    expect(page.locator("dialog h2")).to_have_text("Record 33")
 
 
 def test_arrows_from_a_record_that_does_not_match(page):

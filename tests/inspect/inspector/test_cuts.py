@@ -21,6 +21,7 @@ def test_boxes_are_all_drawn_or_counted(page):
     check([page.locator(".records tbody tr").nth(index) for index in range(3)])
     visit(page, "crowds", tab="preview")
     check([page.locator(".tile").filter(has_text=f"#{index}") for index in range(3)])
+    expect(page.locator(".tile", has_text="#1").locator(".box").last).to_have_text(str(599 % 7))
     visit(page, "crowds", tab="shards", record=1)
     expect(page.locator("dialog .box")).to_have_count(600)
 

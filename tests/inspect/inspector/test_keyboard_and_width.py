@@ -85,6 +85,23 @@ def test_no_figure_is_cut_at_400_pixels(page):
         assert page.evaluate("() => document.documentElement.scrollWidth") == 400
 
 
+def test_splits_can_be_compared_at_400_pixels(page):
+    page.set_viewport_size({"width": 400, "height": 2000})
+    visit(page, "days.train", tab="schema")
+    expect(page.locator(".paired")).to_have_count(2)
+    click(page, "url")
+    for chart in page.locator(".paired").all():
+        expect(chart).to_be_in_viewport(ratio=1)
+
+
+def test_common_values_that_start_alike_read_differently(page):
+    visit(page, "days.train", tab="schema")
+    labels = page.locator(".paired .values")
+    expect(labels).to_have_count(5)
+    assert len(set(labels.all_inner_texts())) == 5
+    assert labels.evaluate_all("(all) => all.every((one) => one.scrollWidth <= one.clientWidth)")
+
+
 def test_a_table_keeps_its_sideways_scroll(page):
     page.set_viewport_size({"width": 400, "height": 800})
     table = page.locator(".records")

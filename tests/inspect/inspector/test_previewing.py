@@ -80,6 +80,26 @@ def test_an_error_names_the_feature(page):
     expect(page.locator("main")).to_contain_text("float32 [1, 24, 24, 3]")
 
 
+def test_a_filter_that_leaves_no_rows_is_named(page):
+    visit(page, "reviews", tab="preview", where="label > 9")
+    expect(page.get_by_role("alert")).to_have_text("No rows match, so there is no batch.")
+    expect(page.locator("main")).to_contain_text("Filtered by label > 9")
+    click(page, "Clear")
+    expect(page.locator(".batch tbody tr")).to_have_count(16)
+
+
+def test_a_partition_key_can_be_ticked(page):
+    visit(page, "days.train", record=0)
+    expect(field(page, "day")).to_contain_text("partition key")
+    visit(page, "days.train", tab="preview")
+    expect(page.locator(".batch thead b")).to_have_text(["url"])
+    page.get_by_label("Read day").check()
+    click(page, "Show batch")
+    expect(page.locator(".batch")).to_contain_text('"2026-01-02"')
+    click(page, "Code", "link")
+    expect(page.locator("pre").first).to_contain_text('"day": ss.Text()')
+
+
 def test_an_unticked_feature_keeps_its_spec(page):
     visit(page, "reviews", tab="preview")
     page.get_by_label("Spec of tokens").select_option("Padded")

@@ -67,6 +67,9 @@ def _preview(snapshot: Snapshot, asked: PreviewRequest, transforms: Transforms) 
     filters = [Where(expression=asked.where)] if asked.where else []
     view = View(dataset=snapshot.name, ops=[*filters, *asked.ops])
     rows = resolve(view, lambda name, fingerprint: snapshot)
+    if not rows.count:
+        cause = "No rows match" if view.ops else "The dataset has no records"
+        raise RequestError(f"{cause}, so there is no batch.")
     steps = -(-rows.count // asked.batch_size)
     if asked.step >= steps:
         raise RequestError(f"There is no step {asked.step}: an epoch has {steps:,}, from 0.")
