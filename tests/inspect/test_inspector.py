@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 import pytest
-from inspect_data import MARKUP, chromium, encoded, pixels_of, write_everything
+from inspect_data import MARKUP, encoded, pixels_of, write_everything
 from playwright.sync_api import expect
 
 import shardserve
@@ -29,12 +29,6 @@ def server(tmp_path_factory):
     with Server(*write_everything(tmp_path_factory.mktemp("everything"))) as server:
         yield server
         assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import subprocess
 
 import numpy as np
 import pytest
-from inspect_data import chromium
 from playwright.sync_api import expect
 
 from support import Server, write_shard
@@ -45,22 +44,6 @@ def server(folder):
     with Server(f"{folder}/taxi", f"{folder}/twins") as server:
         yield server
         assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, server):
-    errors = []
-    with browser.new_context(base_url=server.url) as context:
-        page = context.new_page()
-        page.on("pageerror", errors.append)
-        yield page
-    assert errors == []
 
 
 def row_of(page, name):

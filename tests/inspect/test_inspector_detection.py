@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 import pytest
-from inspect_data import chromium, encoded, pixels_of, scene
+from inspect_data import encoded, pixels_of, scene
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -69,22 +69,6 @@ def server(tmp_path_factory):
     with Server(*write_datasets(tmp_path_factory.mktemp("detection"))) as server:
         yield server
         assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, server):
-    errors = []
-    with browser.new_context(base_url=server.url) as context:
-        page = context.new_page()
-        page.on("pageerror", errors.append)
-        yield page
-    assert errors == []
 
 
 def test_converted_boxes_are_drawn_with_their_names(page):

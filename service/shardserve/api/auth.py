@@ -79,7 +79,8 @@ class Guard:
         if grant or path in _PAGES or path.startswith("/static/"):
             return None
         given = "Authorization" in request.headers
-        return _refuse(401, f"The token is {'wrong' if given else 'missing'}.", "unauthorized")
+        fault = "wrong" if given else "missing. Send it as a bearer token, or set SHARDSERVE_TOKEN"
+        return _refuse(401, f"The token is {fault}.", "unauthorized")
 
     def _is_addressed_to_us(self, request: HTTPConnection) -> bool:
         try:
