@@ -62,4 +62,5 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: 3.14t
+      - run: sudo apt-get update && sudo apt-get install -y nasm # To build simplejpeg.
       - run: scripts/check-platform free-threaded
