@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 
 import pytest
 
@@ -62,6 +63,14 @@ def assert_serves(programs, parser, tmp_path):
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
     (wheel,) = (tmp_path / "dist").glob("shardserve-*-cp311-abi3-*.whl")
+    needed = {
+        path.relative_to(package.parent).as_posix()
+        for package in (source / "service/shardserve", source / "client/shardserve_client")
+        for path in package.rglob("*")
+        if path.is_file() and path.suffix not in (".c", ".h")
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert not needed - set(archive.namelist())
     assert_serves(install(tmp_path / "venv", wheel), "native", tmp_path)
 
 
