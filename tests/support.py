@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -140,6 +141,7 @@ class Server:
             resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._log.close)  # It is read after the server has stopped, too.
         self.process = subprocess.Popen(
             [*(program or command("serve")), *map(str, arguments), "--port", str(port)],
             stdout=self._log,

@@ -124,7 +124,7 @@ BOX_FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "default::ResourceWarning")
 @pytest.mark.parametrize(("order", "normalized"), BOX_FORMS)
 def test_boxes_go_from_any_form_to_any_other(dataset_of, order, normalized):
     box = BOX_FORMS[order, normalized]

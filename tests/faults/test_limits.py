@@ -383,7 +383,11 @@ def test_a_value_that_declares_too_much(server, key, spec, words):
             {"spec": "Raw", "stored_dtype": "u1", "shape": 8, "compression": "zlib"},
             "exceeds",
         ),
-        ("sound", {"spec": "Padded", "length": 2**26 + 1}, "(--batch-memory)"),
+        (
+            "sound",
+            {"spec": "Padded", "length": 2**26 + 1},
+            "the limit is 2,147,483,648 (--batch-memory",
+        ),
     ],
 )
 def test_shaping_on_the_server_is_bounded(server, key, spec, words):

@@ -406,7 +406,8 @@ def test_days_that_do_not_fit_come_with_their_keys(store, remote, fetched, tmp_p
     assert_same(*(week.batches(8, ["day"]) for week in weeks))
     assert not fetched
     assert_same(*(week.batches(8, ["x", "day", "id"]) for week in weeks))
-    assert 0.34 < sum(fetched) / tree.size < 0.4
+    # Requests are widened to whole pages until the cache is full, however many that is by then.
+    assert 0.99 < sum(fetched) / (tree.size * 7 / 20) < 1.3
 
 
 def test_an_outage_in_the_middle_of_an_epoch_is_waited_out(store, photos, tmp_path):

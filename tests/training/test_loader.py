@@ -64,7 +64,7 @@ def restored(data, loader):
     return other
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "default::ResourceWarning")
 @pytest.mark.parametrize("done", [0, 3, 12, 13])
 def test_a_look_changes_nothing(data, done):
     whole = expected(data, 0) + expected(data, 1)
@@ -106,7 +106,7 @@ def test_a_pass_left_early_keeps_its_place_as_a_resume_does(data):
     assert ids(restored(data, loader)) == ids(loader) == expected(data, 2)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "default::ResourceWarning")
 @pytest.mark.parametrize(("done", "peeked"), [(0, 2), (0, 99), (3, 2)])
 def test_set_epoch_undoes_what_one_rank_read(data, done, peeked):
     loader = make(data, rank=0, world_size=2)

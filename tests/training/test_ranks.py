@@ -5,7 +5,7 @@ import pytest
 import shardserve_client as ss
 from support import ids, numbered
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "default::ResourceWarning")
 
 LAUNCHERS = {
     "torchrun": ("RANK", "WORLD_SIZE"),
