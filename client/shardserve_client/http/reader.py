@@ -85,7 +85,6 @@ class Reader:
         reuse_freed_memory()
         self._plan, self._takes_pins = plan, takes_pins
         self._replicas = list(map(_Replica, endpoints))
-        self._lanes: list[_Lane] = []
         self._lanes_each = _MAX_LANES // len(endpoints)
         self._threads: list[threading.Thread] = []
         self._retrier = Retrier(endpoints, retry_seconds)
@@ -126,11 +125,14 @@ class Reader:
             self._arrived.notify_all()
             self._wanted.notify_all()
 
+    @property
+    def _lanes(self) -> list[_Lane]:
+        return [lane for replica in self._replicas for lane in replica.lanes]
+
     def _add_lane(self, replica: _Replica) -> _Lane:
         lane = _Lane(replica, Channel(replica.endpoint, self._takes_pins))
         with self._lock:
             replica.lanes.append(lane)
-            self._lanes.append(lane)
         return lane
 
     def _start(self, lane: _Lane) -> None:
@@ -180,7 +182,7 @@ class Reader:
             try:
                 self._start(self._add_lane(replica))
             except RuntimeError:  # Out of threads. The lane would hold its turn for ever.
-                self._lanes.remove(replica.lanes.pop())
+                replica.lanes.pop()
                 self._lanes_each = 1
 
     def _read(self, lane: _Lane) -> Iterator[tuple[_Run, int, ReceivedFrame]]:
