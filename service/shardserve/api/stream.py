@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from shardserve.catalog.shutdown import shutting_down
 from shardserve.execution.executor import executor
 from shardserve.pipeline.job import Job
 from shardserve.pipeline.runs import Run, Runs
@@ -118,7 +119,7 @@ class BatchResponse(Response):
                 if run.error:
                     raise _as_ours(run.error)
                 if self._streams.is_closing:
-                    raise UnavailableError("The server is shutting down.", "shutting_down")
+                    raise shutting_down()
                 runs.advance(self._streams.run_bytes())
             if runs.is_cut_short:
                 raise _too_long(steps)

@@ -34,6 +34,7 @@ from .repairs import Repairs
 from .restoring import Restorer, Wanted, earlier_files
 from .retired import Patterns, Retired
 from .roster import Roster
+from .shutdown import shutting_down
 from .snapshot import Snapshot
 from .splits import words_in
 
@@ -368,7 +369,7 @@ class Catalog(BaseCatalog):
 
     def _restore_from(self, entry: Entry | None, wanted: Wanted) -> ShardserveError | None:
         if self._cancelled.is_set():
-            return _shutting_down()
+            return shutting_down()
         if not (entry and entry.outcome):
             return None  # The dataset has changed, and the request will find out how.
         if self._kept(wanted, entry):
@@ -378,7 +379,7 @@ class Catalog(BaseCatalog):
         try:
             earlier = Entry(earlier_files(wanted, entry.found, shards, failure, self._cancelled))
         except Interrupted:
-            return _shutting_down()
+            return shutting_down()
         except MismatchError as error:
             is_outage = failure and not (isinstance(failure, DataError) and shards)
             return failure if is_outage else MismatchError(str(error))
@@ -399,7 +400,7 @@ class Catalog(BaseCatalog):
                 for snapshot in self.retired.surplus(entry.name):
                     self.retired.drop(snapshot)
             return None
-        return _shutting_down()
+        return shutting_down()
 
     def _indexed_shards(self, entry: Entry) -> list[Shard]:
         """A tree that has failed has those of its leaves."""
@@ -428,10 +429,6 @@ class Catalog(BaseCatalog):
 
 def _folders(found: Found) -> Iterator[Path]:
     return (leaf.shards[0].path.parent for leaf in found.leaves or [found] if leaf.shards)
-
-
-def _shutting_down() -> UnavailableError:
-    return UnavailableError("The server is shutting down.", "shutting_down")
 
 
 def _may_be_unlisted(name: str, found: list[Found]) -> bool:

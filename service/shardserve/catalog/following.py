@@ -16,13 +16,14 @@ from typing import Any
 
 from shardserve.settings import Settings
 from shardserve.storage.cache import Cache
-from shardserve_client.errors import ShardserveError, UnavailableError
+from shardserve_client.errors import ShardserveError
 
 from .catalog import BaseCatalog, Catalog, Entry
 from .indexer import Shard
 from .reader import Reader
 from .reloading import OUTAGE_SECONDS
 from .restoring import Wanted
+from .shutdown import shutting_down
 from .snapshot import Snapshot
 
 Key = int
@@ -149,7 +150,7 @@ class Follower(BaseCatalog):
             self._connection.send(_Report(set(self._parts), reads, invalid, wanted))
             state: _State = self._connection.recv()
         except (EOFError, OSError):
-            raise UnavailableError("The server is shutting down.", "shutting_down") from None
+            raise shutting_down() from None
         new = {key: self._opened(key, part) for key, part in state.parts.items()}
         parts = self._parts = {k: p for k, p in (self._parts | new).items() if k in state.keys}
         entries = [Entry(parts[found], parts[out], {0: done}) for found, out, done in state.entries]

@@ -11,6 +11,7 @@ from shardserve.storage.threads import in_background
 from shardserve_client.errors import UnavailableError
 
 from .indexer import Indexer, Interrupted, Shard
+from .shutdown import shutting_down
 
 logger = logging.getLogger("shardserve")
 
@@ -45,5 +46,5 @@ class Repairs:
         try:
             rebuilt = Indexer(shard.file, self._cache, self._cancelled).repair()
         except Interrupted:
-            raise UnavailableError("The server is shutting down.", "shutting_down") from None
+            raise shutting_down() from None
         return rebuilt.slot.index == shard.slot.index
