@@ -10,6 +10,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, server):
+    """A page that may see requests fail, but may not throw."""
     errors = []
     with browser.new_context(base_url=server.url) as context:
         page = context.new_page()

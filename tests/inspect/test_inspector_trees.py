@@ -1,7 +1,6 @@
 """A tree of many partitions in the inspector, in a real browser."""
 
 import pytest
-from inspect_data import chromium
 from playwright.sync_api import expect
 
 from support import Server, numbered, write_shard
@@ -10,10 +9,10 @@ pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
 
-def test_leaves_are_found_but_not_listed_or_counted_twice(tmp_path):
+def test_leaves_are_found_but_not_listed_or_counted_twice(browser, tmp_path):
     for day in range(30):
         write_shard(tmp_path / f"days/day={day}/part-0", numbered(2, 2 * day))
-    with Server(tmp_path / "days") as server, chromium() as browser:
+    with Server(tmp_path / "days") as server:
         page = browser.new_page()
         page.goto(server.url)
         links = page.locator("#datasets a")

@@ -1,5 +1,4 @@
 import pytest
-from inspect_data import chromium
 from playwright.sync_api import expect
 
 import shardserve_client as ss
@@ -25,19 +24,8 @@ def client(server):
         yield client
 
 
-@pytest.fixture(scope="package")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture
-def page(browser, server):
-    """A page that is signed in. It may see requests fail, but may not throw."""
-    thrown = []
-    with browser.new_context(base_url=server.url) as context:
-        context.request.post("/session", headers={"Authorization": f"Bearer {TOKEN}"})
-        page = context.new_page()
-        page.on("pageerror", thrown.append)
-        yield page
-    assert thrown == []
+def page(page):
+    """A page that is signed in."""
+    page.request.post("/session", headers={"Authorization": f"Bearer {TOKEN}"})
+    return page
